@@ -1,0 +1,1 @@
+"""Call any model, know exactly what was sent, and run agents that survive a crash."""

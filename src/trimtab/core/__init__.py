@@ -1,0 +1,1 @@
+"""Frozen values, errors and protocols that every layer shares. No I/O."""

@@ -1,0 +1,17 @@
+"""What a tool may know about the call that it serves."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Context(Struct, frozen=True):
+    """Annotate a tool's parameter with this class to receive it. The model never sees that parameter."""
+
+    run_id: str
+    call_id: str
+    idempotency_key: str
+    """The same on every attempt of this call, in any process, and on no other call."""
+    attempt: int = 1
+    context: Any = None
+    """The live value passed as `context=` to `run` or `resume`. It is never stored."""

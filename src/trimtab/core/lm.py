@@ -1,0 +1,51 @@
+"""The protocol of one provider's model interface."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from trimtab.core.events import Delta
+from trimtab.core.messages import Message
+from trimtab.core.request import Deadlines, Request
+from trimtab.core.response import Response
+
+
+class Reply(Protocol):
+    """A reply that is still arriving. Always close it."""
+
+    def read(self) -> Sequence[Delta] | None:
+        """Wait for more. None at the end, when `response` is set. A failure is a `ModelError`."""
+
+    def close(self) -> None: ...
+
+    @property
+    def response(self) -> Response[Any]: ...
+
+
+class AsyncReply(Protocol):
+    async def read(self) -> Sequence[Delta] | None: ...
+    async def close(self) -> None: ...
+
+    @property
+    def response(self) -> Response[Any]: ...
+
+
+class Endpoint(Protocol):
+    """A request with everything but its messages worked out, to be used for many calls.
+
+    One bound with `stream=True` serves `open` and `aopen`; any other serves `send` and `asend`.
+    Each sends once, and never retries.
+    """
+
+    @property
+    def url(self) -> str: ...
+
+    def encode(self, messages: Sequence[Message]) -> bytes: ...
+    def send(self, body: bytes, deadlines: Deadlines) -> Response[Any]: ...
+    async def asend(self, body: bytes, deadlines: Deadlines) -> Response[Any]: ...
+    def open(self, body: bytes, deadlines: Deadlines) -> Reply: ...
+    async def aopen(self, body: bytes, deadlines: Deadlines) -> AsyncReply: ...
+
+
+class LM(Protocol):
+    def bind(self, request: Request, *, stream: bool = False) -> Endpoint:
+        """No I/O, and no key is read. `request.model` is the wire id; `request.messages` is ignored."""

@@ -1,0 +1,162 @@
+"""A conversation: messages and their parts. These are stored, so fields may be added but never changed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from trimtab.core.errors import ConfigurationError
+from trimtab.core.text import well_formed
+
+Dialect = Literal["chat", "responses", "messages", "gemini"]
+
+
+class _Part(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, gc=False):
+    pass
+
+
+class Text(_Part, frozen=True, tag="text"):
+    text: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, str):
+            raise TypeError(f"A message's text must be a str, not {type(self.text).__name__}.")
+        force_setattr(self, "text", well_formed(self.text))
+
+
+class Reasoning(_Part, frozen=True, tag="reasoning"):
+    """Thoughts as shown to people; empty when hidden. The signed original is in the turn's `origin`."""
+
+    text: str
+
+
+class Attachment(_Part, frozen=True, tag="attachment"):
+    """An image, document or sound, held as bytes or named by a URL that the provider fetches."""
+
+    media_type: str
+    data: bytes | None = None
+    url: str | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.data is None) == (self.url is None):
+            raise ValueError(f"The {self.media_type} attachment needs either data or a url, and not both.")
+
+    def __repr__(self) -> str:
+        return f"Attachment({self.media_type!r}, {self.url or f'{len(self.data or ())} bytes'})"
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Attachment:
+        name = os.fspath(path)
+        with open(name, "rb") as file:
+            return cls(media_type or _media_type(name), file.read(), name=well_formed(os.path.basename(name)))
+
+    @classmethod
+    def from_url(cls, url: str, media_type: str | None = None) -> Attachment:
+        return cls(media_type or _media_type(url.partition("?")[0]), url=url)
+
+
+def _media_type(name: str) -> str:
+    import mimetypes
+
+    # Python 3.11 does not know WebP.
+    found = "image/webp" if name.lower().endswith(".webp") else mimetypes.guess_type(name)[0]
+    if found is None:
+        raise ConfigurationError(
+            f"Cannot tell what kind of file {name!r} is. Pass media_type='image/png' or such."
+        )
+    return found
+
+
+class ToolCall(_Part, frozen=True, tag="tool_call"):
+    id: str
+    name: str
+    arguments: str
+    """The model's exact text, which need not be valid JSON."""
+
+
+class ToolResult(_Part, frozen=True, tag="tool_result"):
+    call_id: str
+    content: str
+    is_error: bool = False
+    attachments: tuple[Attachment, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.content, str):
+            raise TypeError(
+                f"The result of call {self.call_id!r} must be a str, not {type(self.content).__name__}. "
+                "Encode it first, as JSON for example."
+            )
+        force_setattr(self, "content", well_formed(self.content))
+
+
+Part = Text | Reasoning | Attachment | ToolCall | ToolResult
+
+
+class Origin(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Who wrote an assistant turn, with what they need back unchanged: signatures, ids and block order."""
+
+    provider: str
+    model: str
+    """The id that was asked for, which is what the next request is compared with."""
+    dialect: Dialect
+    data: str | None = None
+    """JSON text that only this dialect's codec reads. None when the parts say everything."""
+
+
+# dict=True lets codecs keep a message's encoded form on it, for as long as the message lives.
+class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, dict=True):
+    role: Literal["user", "assistant", "tool"]
+    parts: tuple[Part, ...]
+    origin: Origin | None = None
+
+    @classmethod
+    def user(cls, text: str, *attachments: Attachment | os.PathLike[str]) -> Message:
+        if not attachments:
+            return cls("user", (Text(text),))
+        files = tuple(a if isinstance(a, Attachment) else Attachment.from_path(a) for a in attachments)
+        return cls("user", (Text(text), *files) if text else files)
+
+    @classmethod
+    def assistant(cls, text: str, *tool_calls: ToolCall) -> Message:
+        return cls("assistant", (Text(text), *tool_calls) if text or not tool_calls else tool_calls)
+
+    @classmethod
+    def tool_result(
+        cls, call_id: str, content: str, is_error: bool = False, attachments: Sequence[Attachment] = ()
+    ) -> Message:
+        return cls("tool", (ToolResult(call_id, content, is_error, tuple(attachments)),))
+
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts if type(part) is Text])
+
+    @property
+    def reasoning(self) -> str:
+        return "\n\n".join([part.text for part in self.parts if type(part) is Reasoning and part.text])
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if type(part) is ToolCall]
+
+
+Prompt = str | Message | Sequence[Message]
+
+
+def as_messages(prompt: Prompt) -> Sequence[Message]:
+    if isinstance(prompt, str):
+        return (Message("user", (Text(prompt),)),)
+    if isinstance(prompt, Message):
+        return (prompt,)
+    if isinstance(prompt, list | tuple) and set(map(type, prompt)) <= {Message}:
+        return prompt
+    wrong = next(m for m in prompt if type(m) is not Message) if isinstance(prompt, list | tuple) else prompt
+    raise ConfigurationError(
+        f"A prompt is a string or a list of Message, but this one has a {type(wrong).__name__}. "
+        "Build messages with Message.user(), Message.assistant() and Message.tool_result(), "
+        "and pass instructions as system=."
+    )

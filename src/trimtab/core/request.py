@@ -1,0 +1,79 @@
+"""What is asked of a model, in no provider's words."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from msgspec import Struct, field
+
+from trimtab.core.messages import Message
+
+Effort = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
+Grammar = Literal["schema", "json", "none"]
+JsonSchema = dict[str, Any]
+
+
+class FunctionTool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: JsonSchema = field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
+    """Ask the provider to enforce `parameters` while the model writes."""
+
+
+class OutputFormat(Struct, frozen=True):
+    """Asks for JSON: to a schema with an object at its root, or of any shape when `schema` is None."""
+
+    schema: JsonSchema | None = None
+    name: str = "answer"
+    strict: bool = True
+
+
+class Request(Struct, frozen=True, repr_omit_defaults=True):
+    """One model call. A router sends it as given; `Client` fits it to the model first."""
+
+    model: str
+    messages: Sequence[Message] = ()
+    tools: Sequence[FunctionTool] = ()
+    system: str | None = None
+    tool_choice: str | None = None
+    """`auto`, `none`, `required`, or the name of a tool."""
+    output: OutputFormat | None = None
+    reasoning: Effort | None = None
+    reasoning_budget: int | None = None
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    stop: Sequence[str] = ()
+    prompt_cache: bool = False
+    extra: Mapping[str, Any] | None = None
+    """Raw provider fields, merged into the body last; objects merge key by key."""
+
+
+class Settings(TypedDict, total=False):
+    """The keyword settings of `Client` and `Agent`. None means not set."""
+
+    system: str | None
+    tool_choice: str | None
+    reasoning: Effort | None
+    reasoning_budget: int | None
+    max_output_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    stop: str | Sequence[str] | None
+    grammar: Grammar | None
+    operation: str | None
+    prompt_cache: bool | None
+    timeout: float | None
+    extra: Mapping[str, Any] | None
+
+
+class CallSettings(Settings, total=False):
+    tools: Sequence[FunctionTool | Callable[..., Any]] | None
+
+
+class Deadlines(Struct, frozen=True):
+    """Seconds that a call may take. The last two apply to streams, and comments do not reset them."""
+
+    whole_call: float = 600
+    first_token: float | None = 180
+    idle: float | None = 120

@@ -1,0 +1,117 @@
+"""What a model answered, and what was sent to get it."""
+
+from __future__ import annotations
+
+from decimal import Decimal
+from typing import Any, Generic, Literal, TypeVar, cast
+
+import msgspec
+from msgspec import Struct
+
+from trimtab.core.messages import Message, ToolCall
+from trimtab.core.routes import Resolution
+
+T_co = TypeVar("T_co", covariant=True)
+FinishReason = Literal["stop", "tool_calls", "length", "refusal", "pause"]
+
+
+class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Token counts. None means that the provider did not say, which is not zero."""
+
+    input_tokens: int | None = None
+    """All input, with tokens read from and written to the cache."""
+    output_tokens: int | None = None
+    """All output, with reasoning."""
+    cached_input_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+    @property
+    def total_tokens(self) -> int | None:
+        return plus(self.input_tokens, self.output_tokens)
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(*map(plus, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
+
+
+_Number = TypeVar("_Number", int, Decimal)
+
+
+def plus(a: _Number | None, b: _Number | None) -> _Number | None:
+    """A total is unknown if any part of it is."""
+    return None if a is None or b is None else a + b
+
+
+class Adjustment(Struct, frozen=True):
+    """One difference between what was asked for and what was sent. Both are JSON values."""
+
+    field: str
+    requested: Any
+    sent: Any
+    reason: str
+
+    def __str__(self) -> str:
+        sent = "not sent" if self.sent is None else f"sent {self.sent!r}"
+        return f"{self.field}: asked for {self.requested!r}, {sent} ({self.reason})"
+
+
+class Refusal(Struct, frozen=True):
+    """A model declining in its own words, or a content filter stopping the prompt or the output."""
+
+    stage: Literal["model", "prompt", "output"]
+    reason: str
+
+    def __str__(self) -> str:
+        if self.stage == "model":
+            return self.reason
+        action = "blocked the prompt" if self.stage == "prompt" else "stopped the output"
+        return f"Provider content filter {action}: {self.reason}"
+
+
+class Plan(Struct, frozen=True):
+    """A request exactly as it goes out, less its headers."""
+
+    resolution: Resolution
+    url: str
+    content: bytes
+    adjustments: tuple[Adjustment, ...] = ()
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return cast(dict[str, Any], msgspec.json.decode(self.content))
+
+    def __repr__(self) -> str:
+        return f"Plan(url={self.url!r}, content=<{len(self.content)} bytes>, adjustments={self.adjustments})"
+
+
+class Response(Struct, Generic[T_co], frozen=True, repr_omit_defaults=True):
+    message: Message
+    finish_reason: FinishReason
+    usage: Usage = Usage()
+    id: str | None = None
+    model: str | None = None
+    """The model that the provider says it ran."""
+    raw_finish_reason: str | None = None
+    refusal: Refusal | None = None
+    cost: Decimal | None = None
+    """US dollars, or None when unknown."""
+    answer: T_co = cast(Any, None)
+    """The typed answer; None when none was asked for, or the model called tools instead."""
+    plan: Plan = cast(Any, None)
+    """Set by `Client`; None on a response straight from a router."""
+
+    @property
+    def text(self) -> str:
+        return self.message.text
+
+    @property
+    def reasoning(self) -> str:
+        return self.message.reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.message.tool_calls
+
+    @property
+    def adjustments(self) -> tuple[Adjustment, ...]:
+        return self.plan.adjustments if self.plan else ()

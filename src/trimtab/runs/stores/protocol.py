@@ -1,0 +1,146 @@
+"""What a store promises: append-only logs of opaque events, each with at most one driver."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from trimtab.core.errors import RunBusyError
+
+Status = Literal["working", "unattended", "suspended", "finished"]
+Outcome = Literal[
+    "completed",
+    "answer_invalid",
+    "refused",
+    "output_limited",
+    "budget_exhausted",
+    "budget_unverifiable",
+    "cancelled",
+    "failed",
+]
+
+
+class Summary(Struct, frozen=True):
+    """What a listing shows of a run. It follows from the log, and is written with each append."""
+
+    phase: Literal["open", "suspended", "finished"] = "open"
+    outcome: Outcome | None = None
+    waiting: int = 0
+    """How many calls wait for a person."""
+    turns: int = 0
+    tokens: int | None = 0
+    cost: Decimal | None = Decimal(0)
+
+
+class NewRun(Struct, frozen=True):
+    id: str
+    agent: str
+    fingerprint: str
+    """A digest of the agent's name, the prompt and the history."""
+    title: str
+    parent: str | None = None
+
+
+class RunInfo(Struct, frozen=True):
+    id: str
+    agent: str
+    status: Status
+    """An open run is `working` while a live driver holds it, and otherwise `unattended`."""
+    outcome: Outcome | None
+    waiting: int
+    turns: int
+    tokens: int | None
+    cost: Decimal | None
+    title: str
+    parent: str | None
+    created_at: float
+    updated_at: float
+    events: int
+    fingerprint: str
+
+
+class Commit(Struct, frozen=True):
+    """Events that are stored together or not at all."""
+
+    run_id: str
+    after: int
+    """How many events the log must hold now: the compare-and-set."""
+    events: Sequence[bytes]
+    summary: Summary
+    epoch: int | None = None
+    """The driver's claim. None for a decision, which anyone may append."""
+    release: bool = False
+    """Give the claim up in the same transaction."""
+    wake: str | None = None
+    """A run that now has work. If that run was submitted to workers, they must come to hear of it."""
+
+
+class RunLostError(RunBusyError):
+    """The claim has been released, or another driver has taken the run."""
+
+
+class Store(Protocol):
+    """Safe to share between threads and to inherit across a fork. Failures are `StoreError`.
+
+    A write that returns is durable. An epoch is a positive number that grows with each claim of a run.
+    """
+
+    @property
+    def blocking(self) -> bool:
+        """Whether calls may wait on a disk or a network, and so belong off the event loop."""
+
+    @property
+    def location(self) -> str:
+        """Where the store is, for messages. It holds no password."""
+
+    def create(self, run: NewRun, events: Sequence[bytes]) -> int | None:
+        """Store a new run, claimed by the caller, and return the epoch. None if the id exists."""
+
+    def submit(self, runs: Sequence[tuple[NewRun, Sequence[bytes]]]) -> None:
+        """Store new runs, unclaimed, and wake workers for them. Of a run that exists, only the latter."""
+
+    def claim(self, run_id: str) -> int:
+        """Become the driver. `RunBusyError` if a live one exists, `UnknownRunError` if the run does not."""
+
+    def release(self, run_id: str, epoch: int) -> None:
+        """Give a claim up, if it still stands. Never raises: one that cannot be written lapses anyway."""
+
+    def append(self, commit: Commit) -> bool:
+        """False if the log has grown past `after`. Raises `RunLostError`, or `UnknownRunError`."""
+
+    async def aappend(self, commit: Commit) -> bool:
+        """The same, off the event loop. Concurrent runs share transactions."""
+
+    def read(self, run_id: str, after: int = 0) -> list[bytes]:
+        """The events after the first `after`, byte for byte. Empty for an unknown run."""
+
+    def info(self, run_id: str) -> RunInfo | None: ...
+
+    def infos(self, run_ids: Sequence[str]) -> dict[str, RunInfo]:
+        """Those of any number of runs that exist."""
+
+    def find(
+        self,
+        *,
+        agent: str | None = None,
+        status: Status | None = None,
+        outcome: Outcome | None = None,
+        waiting: bool = False,
+        prefix: str | None = None,
+        parent: str | None = None,
+        updated_before: float | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> Sequence[RunInfo]:
+        """Newest first: the children of `parent`, or the runs that have no parent."""
+
+    def delete(self, run_ids: Sequence[str]) -> int:
+        """Remove and count runs, with their descendants. If one is working: `RunBusyError`, no change."""
+
+    def process_token(self) -> str:
+        """A name for this process, for `is_alive`."""
+
+    def is_alive(self, token: str) -> bool: ...
+
+    def close(self) -> None: ...
