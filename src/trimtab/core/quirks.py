@@ -36,3 +36,21 @@ class Quirks(Struct, frozen=True, kw_only=True):
 
     # How things are spelled on the wire. Codecs read these.
     output_cap_field: str = "max_tokens"
+    """Chat only; the other dialects have one name."""
+    system_role: Literal["system", "developer"] = "system"
+    """On Responses, `system` means the `instructions` field."""
+    reasoning_style: Literal["native", "object", "switch", "off_switch"] = "native"
+    """`object` is OpenRouter's. `switch` sends `thinking.type` beside the level, `off_switch` only for off."""
+    reasoning_replay: Literal["never", "as_received", "required"] = "as_received"
+    """Whether Chat reasoning text goes back. `required` adds an empty one to turns that have none."""
+    call_ids: Literal["portable", "nine_characters"] = "portable"
+    """The form given to call ids that the server did not write itself."""
+    object_arguments: bool = False
+    """True where a past call's arguments must be a JSON object, though the dialect carries text."""
+    result_media: tuple[str, ...] = ()
+    """Prefixes of the media types that a tool result may hold. Others follow it as user content."""
+    document_part: Literal["file", "document_url"] = "file"
+    cache_marks: bool = False
+    """True where caching is opt-in, through `cache_control`."""
+    stream_options: bool = True
+    """False where a Chat stream reports usage unasked, and the option is refused."""

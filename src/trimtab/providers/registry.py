@@ -1,0 +1,407 @@
+"""Every built-in provider, as one row of data each."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from trimtab.core.messages import Dialect
+from trimtab.core.quirks import Quirks
+
+
+class Provider(Struct, frozen=True, repr_omit_defaults=True):
+    """Where a provider is, which dialect it speaks, and how it takes a key."""
+
+    name: str
+    dialect: Dialect
+    base_url: str | None
+    """None when there is no one address: it then comes from `url_template`, `base_urls=` or the factory."""
+    env_keys: tuple[str, ...] = ()
+    default_key: str | None = None
+    """The placeholder for a server that needs no key."""
+    auth: str = "bearer"
+    """`bearer`, or the name of the header that carries the bare key."""
+    console: str | None = None
+    """Where a key is made."""
+    quirks: Quirks = Quirks()
+    headers: tuple[tuple[str, str], ...] = ()
+    factory: str | None = None
+    """`module:attribute` of an LM class, for a provider that is more than an address and a key."""
+    url_template: str | None = None
+    """The base URL, with environment variables in braces."""
+    bearer_prefix: str | None = None
+    """A credential that starts so is an OAuth token, and goes as a bearer whatever `auth` says."""
+    models_path: str | None = "/models"
+    """Where models are listed, in the dialect's own shape. None when they are not."""
+    compat: str | None = None
+    """The preset's name, on a row that borrows another vendor's dialect."""
+    checked: Literal["live server", "recorded traffic", "stand-in", "documentation"] = "documentation"
+    """The strongest evidence that the tests hold for this row."""
+
+
+def _preset(name: str, dialect: Dialect, base_url: str | None, *env_keys: str, **fields: Any) -> Provider:
+    return Provider(name, dialect, base_url, env_keys, compat=name, **fields)
+
+
+_IMAGES = ("image/",)
+_IMAGES_AND_PDF = ("image/", "application/pdf")
+
+_OPENAI = Quirks(
+    schema_subset="openai",
+    unsupported=("stop", "reasoning_budget"),
+    min_output_tokens=16,
+    result_media=_IMAGES_AND_PDF,
+)
+_ANTHROPIC = Quirks(
+    json_mode=False, schema_subset="anthropic", result_media=_IMAGES_AND_PDF, cache_marks=True
+)
+_GEMINI = Quirks(schema_subset="gemini", strict_tools=False)
+_CHAT = Quirks(unsupported=("reasoning_budget",))
+_NEWER_CHAT = replace(_CHAT, output_cap_field="max_completion_tokens")
+# These servers parse past arguments for a chat template, and enforce a schema without showing it.
+_SELF_HOSTED = replace(
+    _CHAT, schema_with_tools=False, schema_is_shown=False, strict_tools=False, object_arguments=True
+)
+_LLAMACPP = replace(_SELF_HOSTED, tool_choices=("auto",), metadata="llamacpp")
+
+_OPENAI_CONSOLE = "https://platform.openai.com/api-keys"
+_DEEPSEEK_CONSOLE = "https://platform.deepseek.com/api_keys"
+_MOONSHOT_CONSOLE = "https://platform.kimi.ai/console/api-keys"
+_MOONSHOT_KEYS = ("MOONSHOTAI_API_KEY", "MOONSHOT_API_KEY")
+_META_CONSOLE = "https://dev.meta.ai"
+
+_ROWS = (
+    Provider(
+        "openai",
+        "responses",
+        "https://api.openai.com/v1",
+        ("OPENAI_API_KEY",),
+        console=_OPENAI_CONSOLE,
+        quirks=_OPENAI,
+        checked="recorded traffic",
+    ),
+    Provider(
+        "openai-chat",
+        "chat",
+        "https://api.openai.com/v1",
+        ("OPENAI_API_KEY",),
+        console=_OPENAI_CONSOLE,
+        quirks=replace(_NEWER_CHAT, schema_subset="openai", models_of="openai", reasoning_replay="never"),
+        checked="recorded traffic",
+    ),
+    Provider(
+        "anthropic",
+        "messages",
+        "https://api.anthropic.com/v1",
+        ("ANTHROPIC_API_KEY",),
+        auth="x-api-key",
+        console="https://console.anthropic.com",
+        quirks=_ANTHROPIC,
+        checked="recorded traffic",
+    ),
+    Provider(
+        "gemini",
+        "gemini",
+        "https://generativelanguage.googleapis.com/v1beta",
+        ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        auth="x-goog-api-key",
+        console="https://aistudio.google.com/apikey",
+        quirks=_GEMINI,
+        checked="recorded traffic",
+    ),
+    Provider(
+        "xai",
+        "chat",
+        "https://api.x.ai/v1",
+        ("XAI_API_KEY",),
+        console="https://console.x.ai",
+        quirks=replace(_CHAT, reasoning_replay="never", result_media=_IMAGES),
+        checked="recorded traffic",
+    ),
+    Provider(
+        "claude-code",
+        "messages",
+        None,
+        quirks=replace(
+            _ANTHROPIC,
+            models_of="anthropic",
+            unsupported=("temperature", "top_p", "stop"),
+            cache_marks=False,
+        ),
+        factory="trimtab.providers.claude_code:ClaudeCodeLM",
+        models_path=None,
+        checked="stand-in",
+    ),
+    Provider(
+        "openai-codex",
+        "responses",
+        "https://chatgpt.com/backend-api/codex",
+        quirks=replace(
+            _OPENAI,
+            models_of="openai",
+            unsupported=(*_OPENAI.unsupported, "max_output_tokens", "temperature", "top_p"),
+        ),
+        factory="trimtab.providers.codex:CodexLM",
+        models_path="/models?client_version=0.147.0",
+        checked="stand-in",
+    ),
+    _preset(
+        "groq",
+        "chat",
+        "https://api.groq.com/openai/v1",
+        "GROQ_API_KEY",
+        console="https://console.groq.com/keys",
+        quirks=replace(
+            _CHAT, schema_subset="strict_all_required", schema_with_tools=False, reasoning_replay="never"
+        ),
+        checked="recorded traffic",
+    ),
+    _preset(
+        "openrouter",
+        "chat",
+        "https://openrouter.ai/api/v1",
+        "OPENROUTER_API_KEY",
+        console="https://openrouter.ai/keys",
+        quirks=Quirks(metadata="openrouter", reasoning_style="object", cache_marks=True),
+        checked="recorded traffic",
+    ),
+    _preset(
+        "deepseek",
+        "chat",
+        "https://api.deepseek.com",
+        "DEEPSEEK_API_KEY",
+        console=_DEEPSEEK_CONSOLE,
+        quirks=replace(
+            _CHAT, grammar="json", strict_tools=False, reasoning_style="switch", reasoning_replay="required"
+        ),
+        checked="recorded traffic",
+    ),
+    _preset(
+        "zai",
+        "chat",
+        "https://api.z.ai/api/paas/v4",
+        "ZAI_API_KEY",
+        console="https://z.ai/manage-apikey/apikey-list",
+        quirks=replace(
+            _CHAT,
+            grammar="json",
+            strict_tools=False,
+            tool_choices=("auto",),
+            reasoning_style="switch",
+            result_media=_IMAGES,
+        ),
+        checked="recorded traffic",
+    ),
+    _preset(
+        "moonshotai",
+        "chat",
+        "https://api.moonshot.ai/v1",
+        *_MOONSHOT_KEYS,
+        console=_MOONSHOT_CONSOLE,
+        quirks=replace(_NEWER_CHAT, reasoning_style="off_switch", result_media=_IMAGES),
+        checked="recorded traffic",
+    ),
+    _preset(
+        "meta-chat",
+        "chat",
+        "https://api.meta.ai/v1",
+        "META_API_KEY",
+        console=_META_CONSOLE,
+        quirks=replace(
+            _NEWER_CHAT,
+            tool_choices=("auto",),
+            models_of="meta",
+            system_role="developer",
+            reasoning_replay="never",
+        ),
+    ),
+    _preset(
+        "ollama",
+        "chat",
+        "http://localhost:11434/v1",
+        default_key="ollama",
+        quirks=replace(_SELF_HOSTED, tool_choices=("auto",), metadata="ollama"),
+        checked="live server",
+    ),
+    _preset(
+        "vllm",
+        "chat",
+        "http://localhost:8000/v1",
+        default_key="EMPTY",
+        quirks=_SELF_HOSTED,
+    ),
+    _preset("sglang", "chat", "http://localhost:30000/v1", default_key="EMPTY", quirks=_SELF_HOSTED),
+    _preset(
+        "deepseek-anthropic",
+        "messages",
+        "https://api.deepseek.com/anthropic/v1",
+        "DEEPSEEK_API_KEY",
+        auth="x-api-key",
+        console=_DEEPSEEK_CONSOLE,
+        quirks=replace(
+            _CHAT,
+            grammar="none",
+            json_mode=False,
+            strict_tools=False,
+            models_of="deepseek",
+            reasoning_style="switch",
+        ),
+        models_path=None,
+    ),
+    _preset(
+        "meta-anthropic",
+        "messages",
+        "https://api.meta.ai/v1",
+        "META_API_KEY",
+        console=_META_CONSOLE,
+        quirks=replace(
+            _CHAT, json_mode=False, tool_choices=("auto",), models_of="meta", result_media=_IMAGES_AND_PDF
+        ),
+    ),
+    _preset(
+        "moonshotai-anthropic",
+        "messages",
+        "https://api.moonshot.ai/anthropic/v1",
+        *_MOONSHOT_KEYS,
+        console=_MOONSHOT_CONSOLE,
+        quirks=Quirks(
+            json_mode=False,
+            unsupported=("reasoning_budget", "temperature", "top_p"),
+            models_of="moonshotai",
+            reasoning_style="off_switch",
+            result_media=_IMAGES,
+        ),
+        models_path=None,
+    ),
+    _preset(
+        "meta",
+        "responses",
+        "https://api.meta.ai/v1",
+        "META_API_KEY",
+        console=_META_CONSOLE,
+        quirks=replace(_OPENAI, schema_subset="any", tool_choices=("auto",), system_role="developer"),
+    ),
+    _preset(
+        "moonshotai-responses",
+        "responses",
+        "https://api.moonshot.ai/v1",
+        *_MOONSHOT_KEYS,
+        console=_MOONSHOT_CONSOLE,
+        quirks=Quirks(
+            tool_choices=("auto",),
+            unsupported=_OPENAI.unsupported,
+            models_of="moonshotai",
+            result_media=_IMAGES,
+        ),
+    ),
+    _preset(
+        "azure",
+        "responses",
+        None,
+        "AZURE_OPENAI_API_KEY",
+        url_template="{AZURE_OPENAI_ENDPOINT}/openai/v1",
+        auth="api-key",
+        bearer_prefix="eyJ",
+        console="https://ai.azure.com",
+        quirks=replace(_OPENAI, models_of="openai"),
+        checked="recorded traffic",
+    ),
+    _preset(
+        "bedrock",
+        "chat",
+        None,
+        "AWS_BEARER_TOKEN_BEDROCK",
+        url_template="https://bedrock-mantle.{AWS_REGION}.api.aws/v1",
+        console="https://console.aws.amazon.com/bedrock",
+        quirks=replace(_NEWER_CHAT, schema_is_shown=False, reasoning_replay="never"),
+        checked="recorded traffic",
+    ),
+    _preset(
+        "vertex",
+        "gemini",
+        # An API key implies its project. For an OAuth token, give the project's address in base_urls=.
+        "https://aiplatform.googleapis.com/v1/publishers/google",
+        "GOOGLE_API_KEY",
+        auth="x-goog-api-key",
+        bearer_prefix="ya29.",
+        console="https://console.cloud.google.com/vertex-ai",
+        quirks=replace(_GEMINI, models_of="gemini"),
+        models_path=None,
+        checked="recorded traffic",
+    ),
+    _preset(
+        "mistral",
+        "chat",
+        "https://api.mistral.ai/v1",
+        "MISTRAL_API_KEY",
+        console="https://console.mistral.ai",
+        quirks=replace(
+            _CHAT,
+            schema_with_tools=False,
+            call_ids="nine_characters",
+            object_arguments=True,
+            document_part="document_url",
+            stream_options=False,
+        ),
+        checked="recorded traffic",
+    ),
+    _preset(
+        "together",
+        "chat",
+        "https://api.together.ai/v1",
+        "TOGETHER_API_KEY",
+        console="https://api.together.ai/settings/api-keys",
+        quirks=replace(_NEWER_CHAT, schema_with_tools=False, schema_is_shown=False),
+        checked="recorded traffic",
+    ),
+    _preset(
+        "fireworks",
+        "chat",
+        "https://api.fireworks.ai/inference/v1",
+        "FIREWORKS_API_KEY",
+        console="https://fireworks.ai",
+        quirks=replace(_NEWER_CHAT, schema_with_tools=False, schema_is_shown=False),
+    ),
+    _preset(
+        "cerebras",
+        "chat",
+        "https://api.cerebras.ai/v1",
+        "CEREBRAS_API_KEY",
+        console="https://cloud.cerebras.ai",
+        quirks=replace(_NEWER_CHAT, schema_subset="strict_all_required", schema_with_tools=False),
+        checked="recorded traffic",
+    ),
+    _preset(
+        "llamacpp",
+        "chat",
+        "http://localhost:8080/v1",
+        default_key="EMPTY",
+        quirks=_LLAMACPP,
+        checked="live server",
+    ),
+    _preset(
+        "lmstudio",
+        "chat",
+        "http://localhost:1234/v1",
+        default_key="EMPTY",
+        quirks=replace(
+            _SELF_HOSTED,
+            json_mode=False,
+            tool_choices=("auto", "none", "required"),
+            unsupported=("reasoning", "reasoning_budget"),
+        ),
+    ),
+    _preset(
+        "local",
+        "chat",
+        None,
+        quirks=_LLAMACPP,
+        factory="trimtab.local.lm:LocalLM",
+        models_path=None,
+        checked="live server",
+    ),
+)
+
+PROVIDERS: Mapping[str, Provider] = MappingProxyType({row.name: row for row in _ROWS})
