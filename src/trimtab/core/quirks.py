@@ -40,7 +40,7 @@ class Quirks(Struct, frozen=True, kw_only=True):
     system_role: Literal["system", "developer"] = "system"
     """On Responses, `system` means the `instructions` field."""
     reasoning_style: Literal["native", "object", "switch", "off_switch"] = "native"
-    """`object` is OpenRouter's. `switch` sends `thinking.type` beside the level, `off_switch` only for off."""
+    """`object` is OpenRouter's. `switch` adds `thinking.type` to any level, `off_switch` only to off."""
     reasoning_replay: Literal["never", "as_received", "required"] = "as_received"
     """Whether Chat reasoning text goes back. `required` adds an empty one to turns that have none."""
     call_ids: Literal["portable", "nine_characters"] = "portable"
@@ -54,3 +54,5 @@ class Quirks(Struct, frozen=True, kw_only=True):
     """True where caching is opt-in, through `cache_control`."""
     stream_options: bool = True
     """False where a Chat stream reports usage unasked, and the option is refused."""
+    required_choice: Literal["required", "any"] = "required"
+    instructions_required: bool = False

@@ -30,7 +30,7 @@ class Provider(Struct, frozen=True, repr_omit_defaults=True):
     factory: str | None = None
     """`module:attribute` of an LM class, for a provider that is more than an address and a key."""
     url_template: str | None = None
-    """The base URL, with environment variables in braces."""
+    """The base URL, with environment variables in braces. When they are set, it wins over `base_url`."""
     bearer_prefix: str | None = None
     """A credential that starts so is an OAuth token, and goes as a bearer whatever `auth` says."""
     models_path: str | None = "/models"
@@ -127,7 +127,8 @@ _ROWS = (
         quirks=replace(
             _ANTHROPIC,
             models_of="anthropic",
-            unsupported=("temperature", "top_p", "stop"),
+            grammar="none",
+            unsupported=("temperature", "top_p", "stop", "prompt_cache"),
             cache_marks=False,
         ),
         factory="trimtab.providers.claude_code:ClaudeCodeLM",
@@ -142,6 +143,7 @@ _ROWS = (
             _OPENAI,
             models_of="openai",
             unsupported=(*_OPENAI.unsupported, "max_output_tokens", "temperature", "top_p"),
+            instructions_required=True,
         ),
         factory="trimtab.providers.codex:CodexLM",
         models_path="/models?client_version=0.147.0",
@@ -321,9 +323,11 @@ _ROWS = (
     _preset(
         "vertex",
         "gemini",
-        # An API key implies its project. For an OAuth token, give the project's address in base_urls=.
+        # An API key implies its project. An OAuth token needs the project's own address.
         "https://aiplatform.googleapis.com/v1/publishers/google",
         "GOOGLE_API_KEY",
+        url_template="https://aiplatform.googleapis.com/v1/projects/{GOOGLE_CLOUD_PROJECT}"
+        "/locations/{GOOGLE_CLOUD_LOCATION}/publishers/google",
         auth="x-goog-api-key",
         bearer_prefix="ya29.",
         console="https://console.cloud.google.com/vertex-ai",
@@ -344,6 +348,7 @@ _ROWS = (
             object_arguments=True,
             document_part="document_url",
             stream_options=False,
+            required_choice="any",
         ),
         checked="recorded traffic",
     ),
