@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from trimtab.core.errors import RunBusyError
+from trimtab.core.errors import RunBusyError, StoreError, UnknownRunError
 
 Status = Literal["working", "unattended", "suspended", "finished"]
 Outcome = Literal[
@@ -59,6 +59,12 @@ class RunInfo(Struct, frozen=True):
     events: int
     fingerprint: str
 
+    @property
+    def summary(self) -> Summary:
+        if self.status == "suspended" or self.status == "finished":
+            return Summary(self.status, self.outcome, self.waiting, self.turns, self.tokens, self.cost)
+        return Summary("open", self.outcome, self.waiting, self.turns, self.tokens, self.cost)
+
 
 class Commit(Struct, frozen=True):
     """Events that are stored together or not at all."""
@@ -80,10 +86,44 @@ class RunLostError(RunBusyError):
     """The claim has been released, or another driver has taken the run."""
 
 
+def unknown_run(run_id: str, location: str) -> UnknownRunError:
+    return UnknownRunError(
+        f"There is no run {run_id!r} in {location}. Check the id and the store.", run_id=run_id
+    )
+
+
+def busy_run(run_id: str) -> RunBusyError:
+    return RunBusyError(
+        f"Run {run_id!r} is being driven by another thread or process. Wait for it, or cancel it.",
+        run_id=run_id,
+    )
+
+
+def lost_run(run_id: str) -> RunLostError:
+    return RunLostError(
+        f"This driver no longer holds run {run_id!r}. Load the run to see where it stands.", run_id=run_id
+    )
+
+
+def refusal(commit: Commit, events: int | None, holds: bool, location: str) -> Exception | Literal[False]:
+    """Why a commit was not stored, given the log's length (None if there is no such run)."""
+    if events is None:
+        return unknown_run(commit.run_id, location)
+    if commit.epoch is not None and not holds:
+        return lost_run(commit.run_id)
+    if events < commit.after:
+        return StoreError(
+            f"Run {commit.run_id!r} had {commit.after} events, but {location} now holds {events}. "
+            "The run or the store was replaced, perhaps by a backup. Load the run again."
+        )
+    return False
+
+
 class Store(Protocol):
     """Safe to share between threads and to inherit across a fork. Failures are `StoreError`.
 
     A write that returns is durable. An epoch is a positive number that grows with each claim of a run.
+    A write that is interrupted or cancelled is stored whole or not at all, possibly a moment later.
     """
 
     @property
@@ -99,6 +139,9 @@ class Store(Protocol):
 
     def submit(self, runs: Sequence[tuple[NewRun, Sequence[bytes]]]) -> None:
         """Store new runs, unclaimed, and wake workers for them. Of a run that exists, only the latter."""
+
+    def restore(self, runs: Sequence[tuple[RunInfo, Sequence[bytes]]]) -> None:
+        """Store runs from another store together, unclaimed, with their times. Skip those that exist."""
 
     def claim(self, run_id: str) -> int:
         """Become the driver. `RunBusyError` if a live one exists, `UnknownRunError` if the run does not."""
@@ -136,11 +179,12 @@ class Store(Protocol):
         """Newest first: the children of `parent`, or the runs that have no parent."""
 
     def delete(self, run_ids: Sequence[str]) -> int:
-        """Remove and count runs, with their descendants. If one is working: `RunBusyError`, no change."""
+        """Remove and count runs and their descendants. If one has a driver: `RunBusyError`, no change."""
 
     def process_token(self) -> str:
         """A name for this process, for `is_alive`."""
 
     def is_alive(self, token: str) -> bool: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free connections. Others may share this object, so claims stand and the next call reconnects."""

@@ -1,0 +1,191 @@
+"""A store that lasts as long as its process: the contract at its plainest."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+
+from trimtab.runs.stores import forks
+from trimtab.runs.stores.protocol import (
+    Commit,
+    NewRun,
+    Outcome,
+    RunInfo,
+    Status,
+    Summary,
+    busy_run,
+    refusal,
+    unknown_run,
+)
+
+_NEW = Summary()
+
+
+class _Entry:
+    __slots__ = ("created_at", "epoch", "events", "run", "summary", "updated_at")
+
+    def __init__(self, run: NewRun, events: Sequence[bytes]) -> None:
+        self.run = run
+        self.events = list(events)
+        self.summary = _NEW
+        self.epoch: int | None = None
+        self.created_at = self.updated_at = time.time()
+
+    def info(self) -> RunInfo:
+        run, summary = self.run, self.summary
+        driven: Status = "working" if self.epoch else "unattended"
+        return RunInfo(
+            run.id,
+            run.agent,
+            driven if summary.phase == "open" else summary.phase,
+            summary.outcome,
+            summary.waiting,
+            summary.turns,
+            summary.tokens,
+            summary.cost,
+            run.title,
+            run.parent,
+            self.created_at,
+            self.updated_at,
+            len(self.events),
+            run.fingerprint,
+        )
+
+
+class MemoryStore:
+    blocking = False
+    location = ":memory:"
+
+    def __init__(self) -> None:
+        self._runs: dict[str, _Entry] = {}
+        self._children: dict[str | None, dict[str, _Entry]] = {}
+        self._epoch = 0
+        self._lock = threading.RLock()
+        forks.watch(self)
+
+    def forked(self) -> None:
+        self._lock = threading.RLock()
+
+    def _add(self, run: NewRun, events: Sequence[bytes]) -> _Entry | None:
+        if run.id in self._runs:
+            return None
+        entry = self._runs[run.id] = _Entry(run, events)
+        self._children.setdefault(run.parent, {})[run.id] = entry
+        return entry
+
+    def create(self, run: NewRun, events: Sequence[bytes]) -> int | None:
+        with self._lock:
+            return self.claim(run.id) if self._add(run, events) else None
+
+    def submit(self, runs: Sequence[tuple[NewRun, Sequence[bytes]]]) -> None:
+        with self._lock:
+            for run, events in runs:
+                self._add(run, events)
+
+    def restore(self, runs: Sequence[tuple[RunInfo, Sequence[bytes]]]) -> None:
+        with self._lock:
+            for info, events in runs:
+                if entry := self._add(
+                    NewRun(info.id, info.agent, info.fingerprint, info.title, info.parent), events
+                ):
+                    entry.summary = info.summary
+                    entry.created_at, entry.updated_at = info.created_at, info.updated_at
+
+    def claim(self, run_id: str) -> int:
+        with self._lock:
+            entry = self._runs.get(run_id)
+            if entry is None:
+                raise unknown_run(run_id, self.location)
+            if entry.epoch:
+                raise busy_run(run_id)
+            entry.epoch = self._epoch = self._epoch + 1
+            return self._epoch
+
+    def release(self, run_id: str, epoch: int) -> None:
+        with self._lock:
+            entry = self._runs.get(run_id)
+            if entry and entry.epoch == epoch:
+                entry.epoch = None
+
+    def append(self, commit: Commit) -> bool:
+        with self._lock:
+            entry = self._runs.get(commit.run_id)
+            holds = entry is not None and commit.epoch in (None, entry.epoch)
+            if entry is None or not holds or len(entry.events) != commit.after:
+                if error := refusal(commit, len(entry.events) if entry else None, holds, self.location):
+                    raise error
+                return False
+            now = time.time()  # First, since Ctrl-C lands at calls and must not split what follows.
+            entry.events += commit.events
+            entry.summary, entry.updated_at = commit.summary, now
+            if commit.release and commit.epoch:
+                entry.epoch = None
+            return True
+
+    async def aappend(self, commit: Commit) -> bool:
+        return self.append(commit)
+
+    def read(self, run_id: str, after: int = 0) -> list[bytes]:
+        entry = self._runs.get(run_id)
+        return entry.events[after:] if entry else []
+
+    def info(self, run_id: str) -> RunInfo | None:
+        return self.infos([run_id]).get(run_id)
+
+    def infos(self, run_ids: Sequence[str]) -> dict[str, RunInfo]:
+        with self._lock:
+            return {run_id: self._runs[run_id].info() for run_id in run_ids if run_id in self._runs}
+
+    def find(
+        self,
+        *,
+        agent: str | None = None,
+        status: Status | None = None,
+        outcome: Outcome | None = None,
+        waiting: bool = False,
+        prefix: str | None = None,
+        parent: str | None = None,
+        updated_before: float | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> Sequence[RunInfo]:
+        with self._lock:
+            infos = [entry.info() for entry in reversed(self._children.get(parent, {}).values())]
+        found = [
+            info
+            for info in infos
+            if agent in (None, info.agent)
+            and status in (None, info.status)
+            and outcome in (None, info.outcome)
+            and (info.waiting or not waiting)
+            and info.id.startswith(prefix or "")
+            and (updated_before is None or info.updated_at < updated_before)
+        ]
+        found.sort(key=lambda info: info.created_at, reverse=True)
+        return found[offset:][:limit]
+
+    def delete(self, run_ids: Sequence[str]) -> int:
+        with self._lock:
+            doomed: dict[str, _Entry] = {}
+            unseen = list(run_ids)
+            while unseen:
+                run_id = unseen.pop()
+                if run_id in self._runs and run_id not in doomed:
+                    doomed[run_id] = self._runs[run_id]
+                    if doomed[run_id].epoch:
+                        raise busy_run(run_id)
+                    unseen += self._children.get(run_id, ())
+            for run_id, entry in doomed.items():
+                del self._runs[run_id], self._children[entry.run.parent][run_id]
+            for run_id in doomed:
+                self._children.pop(run_id, None)
+            return len(doomed)
+
+    def process_token(self) -> str:
+        return str(os.getpid())
+
+    def is_alive(self, token: str) -> bool:
+        return token == self.process_token()
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,119 @@
+"""What the two SQL stores share: how runs and events become rows, and come back."""
+
+import os
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import Any
+from zlib import crc32
+
+from trimtab.core.errors import StoreError
+from trimtab.core.text import well_formed
+from trimtab.runs.stores.protocol import NewRun, RunInfo, Summary
+
+Row = tuple[Any, ...]
+RUN_COLUMNS = "id, agent, fingerprint, title, parent, events, phase, outcome, waiting, turns, tokens, cost"
+
+
+def new_claim() -> int:
+    """A number that names one claim or process. It is never used again, unlike a process id."""
+    return int.from_bytes(os.urandom(8)) >> 2
+
+
+def storable(text: str) -> bool:
+    return "\0" not in text and well_formed(text) == text
+
+
+def run_row(run: NewRun | RunInfo, events: Sequence[bytes]) -> Row:
+    """The values of `RUN_COLUMNS`."""
+    if not all(map(storable, (run.id, run.agent, run.parent or ""))):
+        raise StoreError(
+            f"Run {run.id!r} of agent {run.agent!r} cannot be stored, because a name holds NUL or a lone "
+            "surrogate. Choose another name."
+        )
+    title = well_formed(run.title).replace("\0", "\ufffd")
+    summary = run.summary if isinstance(run, RunInfo) else Summary()
+    return (run.id, run.agent, run.fingerprint, title, run.parent, len(events), *summary_row(summary))
+
+
+def summary_row(summary: Summary) -> Row:
+    # A count that no column can hold is a provider's nonsense, and must not fail a shared transaction.
+    tokens = summary.tokens if summary.tokens is None or abs(summary.tokens) < 2**63 else None
+    cost = None if summary.cost is None else str(summary.cost)
+    return summary.phase, summary.outcome, summary.waiting, summary.turns, tokens, cost
+
+
+def checksum(run_id: str, number: int, event: bytes) -> int:
+    """Covers the event's place as well as its bytes, so one that was moved is caught too."""
+    return crc32(event, crc32(run_id.encode()) ^ number)
+
+
+def verified(run_id: str, after: int, rows: Sequence[Row], location: str) -> list[bytes]:
+    """Events from rows of (the run's count of events, checksum, body), in order. No body: no event."""
+    expected = max(rows[0][0], after) if rows else after
+    events: list[bytes] = []
+    for _, stored, body in rows:
+        if body is not None and stored == checksum(run_id, after + len(events), body):
+            events.append(body)
+        elif body is not None:
+            break
+    else:
+        if after + len(events) == expected:
+            return events
+    raise StoreError(
+        f"Run {run_id!r} in {location} is damaged: event {min(after + len(events), expected) + 1} is "
+        "missing or was altered. Restore the store from a backup, or delete the run."
+    )
+
+
+def status_sql(driven: str) -> str:
+    return f"CASE WHEN phase <> 'open' THEN phase WHEN {driven} THEN 'working' ELSE 'unattended' END"
+
+
+def select_infos(status: str) -> str:
+    return (
+        f"SELECT id, agent, {status}, outcome, waiting, turns, tokens, cost, title, parent, "
+        "created_at, updated_at, events, fingerprint FROM trimtab_runs"
+    )
+
+
+def to_infos(rows: Iterable[Row]) -> list[RunInfo]:
+    return [RunInfo(*(*row[:7], None if row[7] is None else Decimal(row[7]), *row[8:])) for row in rows]
+
+
+def find_sql(status: str, mark: str, filters: dict[str, Any]) -> str:
+    """The query for `Store.find`. `mark` formats a name as the driver's placeholder."""
+    if not all(storable(value) for value in filters.values() if isinstance(value, str)):
+        return ""
+    tests = {
+        "parent": "parent = {}",
+        "agent": "agent = {}",
+        "status": status + " = {}",
+        "outcome": "outcome = {}",
+        "prefix": "substr(id, 1, length({0})) = {0}",
+        "updated_before": "updated_at < {}",
+    }
+    where = [test.format(mark.format(name)) for name, test in tests.items() if filters[name] is not None]
+    if filters["parent"] is None:
+        where.append("parent IS NULL")
+    if filters["waiting"]:
+        where.append("waiting > 0")
+    limit = 2**62 if filters["limit"] is None else filters["limit"]
+    return (
+        f"{select_infos(status)} WHERE {' AND '.join(where)} "
+        f"ORDER BY created_at DESC, key DESC LIMIT {limit:d} OFFSET {filters['offset']:d}"
+    )
+
+
+def family_sql(chosen: str) -> str:
+    """The ids of the runs that meet a condition, and of their descendants."""
+    return (
+        f"WITH RECURSIVE family(id) AS (SELECT id FROM trimtab_runs WHERE {chosen} UNION "
+        "SELECT r.id FROM trimtab_runs r JOIN family ON r.parent = family.id) SELECT id FROM family"
+    )
+
+
+def newer_format(location: str, found: int, known: int) -> StoreError:
+    return StoreError(
+        f"The store at {location} has format {found}, from a newer Trimtab; this one reads up to format "
+        f"{known}. It was left untouched. Upgrade Trimtab to open it."
+    )

@@ -1,0 +1,236 @@
+"""The store for one host: a SQLite file, with file locks to tell live drivers from dead ones."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from sqlite3 import Connection
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from trimtab.core.errors import StoreError
+from trimtab.runs.stores import forks, rows
+from trimtab.runs.stores.batching import Batcher
+from trimtab.runs.stores.locks import Locks
+from trimtab.runs.stores.protocol import (
+    Commit,
+    NewRun,
+    Outcome,
+    RunInfo,
+    Status,
+    busy_run,
+    refusal,
+    unknown_run,
+)
+from trimtab.runs.stores.sqlite_file import SqliteFile
+
+_CHOSEN = "id IN (SELECT value FROM json_each(:ids))"
+_STATUS = rows.status_sql("claim IS NOT NULL AND claim NOT IN (SELECT value FROM json_each(:dead))")
+_INSERT_RUN = f"""INSERT INTO trimtab_runs ({rows.RUN_COLUMNS}, created_at, updated_at, epoch, claim)
+    VALUES ({", ".join("?" * 16)}) ON CONFLICT (id) DO NOTHING"""
+_INSERT_EVENT = """INSERT INTO trimtab_events
+    VALUES ((SELECT key FROM trimtab_runs WHERE id = ?) << 32 | ?, ?, ?)"""
+_ADVANCE = """UPDATE trimtab_runs SET phase = ?, outcome = ?, waiting = ?, turns = ?, tokens = ?, cost = ?,
+    updated_at = ?, events = ? WHERE id = ? AND events = ? AND (? OR claim = ?)"""
+_READ = """SELECT events, checksum, CAST(body AS BLOB) FROM trimtab_runs LEFT JOIN trimtab_events
+    ON place BETWEEN (key << 32) + ? AND (key << 32 | 0xFFFFFFFF) WHERE id = ? ORDER BY place"""
+
+_stores: WeakValueDictionary[str, SqliteStore] = WeakValueDictionary()
+
+
+class SqliteStore:
+    blocking = True
+
+    @classmethod
+    def at(cls, path: str) -> SqliteStore:
+        """The process's one store for a path without symbolic links. An unusable file is refused now."""
+        store = _stores.get(path) or _stores.setdefault(path, cls(path))
+        store._file.query("SELECT key FROM trimtab_runs LIMIT 0")
+        return store
+
+    def __init__(self, path: str) -> None:
+        self.location = path
+        self._file = SqliteFile(path)
+        self._locks = Locks(path)
+        self._batcher = Batcher(self._file.write)
+        self.forked()
+        forks.watch(self)
+
+    def forked(self) -> None:
+        self._claims: dict[tuple[str, int], int] = {}
+        self._token: int | None = None
+        self._naming = threading.Lock()
+
+    def create(self, run: NewRun, events: Sequence[bytes]) -> int | None:
+        row = rows.run_row(run, events)
+
+        def insert(claim: int, db: Connection) -> int | None:
+            now, epoch = time.time(), _next_epoch(0)
+            return epoch if _insert(db, (*row, now, now, epoch, claim), events) else None
+
+        return self._claiming(run.id, insert)
+
+    def submit(self, runs: Sequence[tuple[NewRun, Sequence[bytes]]]) -> None:
+        now = time.time()
+        self._insert_all([((*rows.run_row(run, events), now, now), events) for run, events in runs])
+
+    def restore(self, runs: Sequence[tuple[RunInfo, Sequence[bytes]]]) -> None:
+        self._insert_all(
+            [((*rows.run_row(run, events), run.created_at, run.updated_at), events) for run, events in runs]
+        )
+
+    def _insert_all(self, runs: list[tuple[rows.Row, Sequence[bytes]]]) -> None:
+        self._batcher.run(lambda db: [_insert(db, (*row, 0, None), events) for row, events in runs])
+
+    def claim(self, run_id: str) -> int:
+        def take_over(claim: int, db: Connection) -> int:
+            found = db.execute("SELECT epoch, claim FROM trimtab_runs WHERE id = ?", (run_id,)).fetchall()
+            if not found:
+                raise unknown_run(run_id, self.location)
+            [(epoch, holder)] = found
+            if holder is not None and self._locks.alive(holder):
+                raise busy_run(run_id)
+            epoch = _next_epoch(epoch)
+            db.execute("UPDATE trimtab_runs SET epoch = ?, claim = ? WHERE id = ?", (epoch, claim, run_id))
+            return epoch
+
+        if rows.storable(run_id) and self._file.exists() and (epoch := self._claiming(run_id, take_over)):
+            return epoch
+        raise unknown_run(run_id, self.location)
+
+    def _claiming(self, run_id: str, job: Callable[[int, Connection], int | None]) -> int | None:
+        """The lock comes first, so that no process ever sees the claim without it."""
+        self._file.ensure()
+        claim = self._locks.take()
+        try:
+            epoch: int | None = self._batcher.run(partial(job, claim))
+        except BaseException:
+            self._locks.drop(claim)
+            raise
+        if epoch is None:
+            self._locks.drop(claim)
+        else:
+            self._claims[run_id, epoch] = claim
+        return epoch
+
+    def release(self, run_id: str, epoch: int) -> None:
+        if (claim := self._claims.get((run_id, epoch))) is not None:
+            self._locks.drop(claim)
+            self._claims.pop((run_id, epoch), None)
+
+    def append(self, commit: Commit) -> bool:
+        return self._appended(commit, self._batcher.run(partial(self._append, commit)))
+
+    async def aappend(self, commit: Commit) -> bool:
+        return self._appended(commit, await self._batcher.arun(partial(self._append, commit)))
+
+    def _append(self, commit: Commit, db: Connection) -> Exception | bool:
+        run_id, after = commit.run_id, commit.after
+        claim = self._claims.get((run_id, commit.epoch or 0))
+        values = (time.time(), after + len(commit.events), run_id, after, commit.epoch is None, claim)
+        if not db.execute(_ADVANCE, rows.summary_row(commit.summary) + values).rowcount:
+            found = db.execute("SELECT events, claim = ? FROM trimtab_runs WHERE id = ?", (claim, run_id))
+            events, holds = found.fetchone() or (None, False)
+            return refusal(commit, events, holds, self.location)
+        _insert_events(db, run_id, after, commit.events)
+        if commit.release and commit.epoch:
+            db.execute("UPDATE trimtab_runs SET claim = NULL WHERE id = ?", (run_id,))
+        return True
+
+    def _appended(self, commit: Commit, stored: bool) -> bool:
+        if stored and commit.release and commit.epoch:
+            self.release(commit.run_id, commit.epoch)
+        return stored
+
+    def read(self, run_id: str, after: int = 0) -> list[bytes]:
+        found = self._file.query(_READ, (after, run_id)) if rows.storable(run_id) else []
+        return rows.verified(run_id, after, found, self.location)
+
+    def info(self, run_id: str) -> RunInfo | None:
+        return self.infos([run_id]).get(run_id)
+
+    def infos(self, run_ids: Sequence[str]) -> dict[str, RunInfo]:
+        sql = f"{rows.select_infos(_STATUS)} WHERE {_CHOSEN}"
+        return {info.id: info for info in self._select(sql, _CHOSEN, _chosen(run_ids))}
+
+    def find(
+        self,
+        *,
+        agent: str | None = None,
+        status: Status | None = None,
+        outcome: Outcome | None = None,
+        waiting: bool = False,
+        prefix: str | None = None,
+        parent: str | None = None,
+        updated_before: float | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> Sequence[RunInfo]:
+        filters = dict(locals())
+        sql = rows.find_sql(_STATUS, ":{}", filters)
+        return self._select(sql, "claim IS NOT NULL", filters) if sql else []
+
+    def _select(self, sql: str, among: str, values: dict[str, Any]) -> list[RunInfo]:
+        # Locks are probed before rows are read. The other way round, a run that finished
+        # in between would show as unattended.
+        claims = self._file.query(f"SELECT claim FROM trimtab_runs WHERE {among} AND phase = 'open'", values)
+        dead = [claim for (claim,) in claims if claim is not None and not self._locks.alive(claim)]
+        return rows.to_infos(self._file.query(sql, {**values, "dead": msgspec.json.encode(dead).decode()}))
+
+    def delete(self, run_ids: Sequence[str]) -> int:
+        def remove(db: Connection) -> int:
+            sql = f"SELECT key, id, claim FROM trimtab_runs WHERE id IN ({rows.family_sql(_CHOSEN)})"
+            family = db.execute(sql, _chosen(run_ids)).fetchall()
+            for _, run_id, claim in family:
+                if claim is not None and self._locks.alive(claim):
+                    raise busy_run(run_id)
+            places = [(key << 32, key << 32 | 0xFFFFFFFF) for key, _, _ in family]
+            db.executemany("DELETE FROM trimtab_events WHERE place BETWEEN ? AND ?", places)
+            db.executemany("DELETE FROM trimtab_runs WHERE key = ?", [row[:1] for row in family])
+            return len(family)
+
+        count: int = self._batcher.run(remove) if self._file.exists() else 0
+        if count:
+            with suppress(StoreError):  # The runs are gone, even if a full disk stops the tidying.
+                self._file.scrub()
+        return count
+
+    def process_token(self) -> str:
+        with self._naming:
+            if self._token is None:
+                self._file.ensure()
+                self._token = self._locks.take()
+            return str(self._token)
+
+    def is_alive(self, token: str) -> bool:
+        return token.isdecimal() and self._locks.alive(int(token))
+
+    def close(self) -> None:
+        self._file.close()
+        self._locks.close_if_idle()
+
+
+def _next_epoch(last: int) -> int:
+    """Taken from the clock, so that a run that was deleted and made anew does not repeat one."""
+    return max(last + 1, time.time_ns() // 1000)
+
+
+def _chosen(run_ids: Sequence[str]) -> dict[str, Any]:
+    return {"ids": msgspec.json.encode(list(filter(rows.storable, run_ids))).decode()}
+
+
+def _insert(db: Connection, row: rows.Row, events: Sequence[bytes]) -> bool:
+    if not db.execute(_INSERT_RUN, row).rowcount:
+        return False
+    _insert_events(db, row[0], 0, events)
+    return True
+
+
+def _insert_events(db: Connection, run_id: str, after: int, events: Sequence[bytes]) -> None:
+    for number, event in enumerate(events, after):
+        db.execute(_INSERT_EVENT, (run_id, number, rows.checksum(run_id, number, event), event))

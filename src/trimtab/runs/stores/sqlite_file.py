@@ -1,0 +1,271 @@
+"""One SQLite file: creating it, checking its format, and this process's one connection to it."""
+
+import atexit
+import os
+import sqlite3
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from trimtab.core.errors import RunError, StoreError
+from trimtab.runs.stores.batching import reentered
+from trimtab.runs.stores.locks import identity, set_lock
+from trimtab.runs.stores.rows import Row, newer_format
+
+T = TypeVar("T")
+Job = Callable[[sqlite3.Connection], Any]
+
+APPLICATION_ID = int.from_bytes(b"Trim")
+MIGRATIONS: list[tuple[str, ...]] = [
+    (
+        f"PRAGMA application_id = {APPLICATION_ID}",
+        """CREATE TABLE trimtab_runs (
+            key INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL, parent TEXT,
+            events INTEGER NOT NULL, phase TEXT NOT NULL, outcome TEXT, waiting INTEGER NOT NULL,
+            turns INTEGER NOT NULL, tokens INTEGER, cost TEXT, created_at REAL NOT NULL,
+            updated_at REAL NOT NULL, epoch INTEGER NOT NULL, claim INTEGER,
+            fingerprint TEXT NOT NULL, title TEXT NOT NULL)""",
+        "CREATE INDEX trimtab_runs_by_age ON trimtab_runs (parent, created_at)",
+        "CREATE INDEX trimtab_runs_claimed ON trimtab_runs (claim) WHERE claim IS NOT NULL",
+        # `place` is the run's key << 32 | the event's number: a log lies together, with no index to write.
+        """CREATE TABLE trimtab_events (
+            place INTEGER PRIMARY KEY, checksum INTEGER NOT NULL, body BLOB NOT NULL)""",
+    ),
+]
+"""Entry n takes a store from format n to n + 1. Released entries never change."""
+
+PAGE_BYTES = 2048
+WAL_BYTES = 320 * 1024
+CHECKED_BYTES = 4 * 1024 * 1024
+"""A file up to this size is checked whole when opened. In a larger one, damage shows when it is read."""
+BUSY_SECONDS = 60.0
+
+_ADVICE = {
+    sqlite3.SQLITE_BUSY: "Another process has kept it locked. End that process's transaction, and retry.",
+    sqlite3.SQLITE_FULL: "Free some space on that disk, then resume the run.",
+    sqlite3.SQLITE_IOERR: "Check that the disk is sound and not full, then resume the run.",
+    sqlite3.SQLITE_CORRUPT: "It is damaged. Restore it from a backup, or move it away to start anew.",
+    sqlite3.SQLITE_NOTADB: "It is damaged or not a Trimtab store, and was left untouched. Check the path.",
+    sqlite3.SQLITE_ERROR: "Its tables are damaged. Restore it from a backup, or move it away to start anew.",
+    sqlite3.SQLITE_TOOBIG: "One event may hold at most 1 GB.",
+}
+_ACCESS = "Check that the path names a file, that you may write to it and its folder, and that there is room."
+
+
+class SqliteFile:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._connection: sqlite3.Connection | None = None
+        self._identity: tuple[int, int] | None = None
+        self._pins: list[int] = []
+        self._mutex = threading.Lock()
+        self._user: int | None = None
+        with _files_mutex:
+            _files.add(self)
+
+    def query(self, sql: str, parameters: Any = ()) -> list[Row]:
+        """Reading creates nothing: a file that is not there holds no rows."""
+        return self.use(lambda db: db.execute(sql, parameters).fetchall()) if self.exists() else []
+
+    def exists(self) -> bool:
+        try:
+            return identity(self.path) is not None
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def ensure(self) -> None:
+        if not self.exists():
+            self.use(lambda db: None)
+
+    def write(self, jobs: list[Job]) -> list[Any]:
+        """Run jobs in one transaction. A job may raise `RunError`, but only before it has written."""
+
+        def transaction(db: sqlite3.Connection) -> list[Any]:
+            results = []
+            with db:  # Commits or rolls back in C, where Ctrl-C cannot come between.
+                db.execute("BEGIN IMMEDIATE")
+                for job in jobs:
+                    try:
+                        results.append(job(db))
+                    except RunError as error:
+                        results.append(error)
+            return results
+
+        try:
+            return self.use(transaction)
+        except StoreError as error:
+            if len(jobs) == 1 or _code(error.__cause__) == sqlite3.SQLITE_BUSY:
+                return [error] * len(jobs)
+        # One job may be at fault, by its size or its damaged run, and the others deserve their turn.
+        return [self.write([job])[0] for job in jobs]
+
+    def use(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        if self._mutex.locked() and self._user == threading.get_ident():
+            raise reentered()
+        deadline = time.monotonic() + BUSY_SECONDS
+        while True:
+            with self._mutex:
+                try:
+                    self._user = threading.get_ident()
+                    return work(self._connected())
+                except (sqlite3.Error, OSError) as error:
+                    if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                        raise self._failure(error) from error
+                finally:
+                    self._user = None
+            # SQLite's own wait is kept short, because Ctrl-C cannot end it.
+            time.sleep(0.002)
+
+    def scrub(self) -> None:
+        """Leave no copy of deleted rows in the file or its WAL."""
+        self.query("VACUUM")
+        self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        with self._mutex:
+            self._disconnect()
+
+    def _connected(self) -> sqlite3.Connection:
+        # Writes to a file that was deleted or replaced would be acknowledged and lost.
+        if self._connection is not None and identity(self.path) == self._identity:
+            return self._connection
+        self._disconnect()
+        _create_private(self.path)
+        found = identity(self.path)
+        if os.path.exists(self.path + "-wal"):
+            # A writable connection would fold that log into the file on closing, even after a refusal.
+            with closing(_connect(self.path, "ro")) as reader:
+                self._check(reader, found)
+        db = _connect(self.path, "rw")
+        try:
+            version = self._check(db, found)
+            self._identity = found
+            db.execute(f"PRAGMA page_size = {PAGE_BYTES}")
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA synchronous = FULL")
+            db.execute("PRAGMA secure_delete = ON")
+            db.execute(f"PRAGMA wal_autocheckpoint = {WAL_BYTES // PAGE_BYTES}")
+            db.execute(f"PRAGMA journal_size_limit = {WAL_BYTES * 5 // 4}")
+            if version < len(MIGRATIONS):
+                self._migrate(db)
+            self._pin(db)
+        except BaseException:
+            db.close()
+            raise
+        self._connection = db
+        return db
+
+    def _check(self, db: sqlite3.Connection, found: tuple[int, int] | None) -> int:
+        version = self._version(db)
+        if found != self._identity and os.path.getsize(self.path) <= CHECKED_BYTES:
+            if db.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
+                raise StoreError(f"Cannot use the store at {self.path}. {_ADVICE[sqlite3.SQLITE_CORRUPT]}")
+        return version
+
+    def _version(self, db: sqlite3.Connection) -> int:
+        [(application, version, tables)] = db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        )
+        if (application, version, tables) != (0, 0, 0) and (application != APPLICATION_ID or version < 1):
+            raise StoreError(
+                f"{self.path} is a SQLite database but not a Trimtab store. It was left untouched. "
+                "Give the store a file of its own."
+            )
+        if version > len(MIGRATIONS):
+            raise newer_format(self.path, version, len(MIGRATIONS))
+        return int(version)
+
+    def _migrate(self, db: sqlite3.Connection) -> None:
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            for migration in MIGRATIONS[self._version(db) :]:  # Another process may have been first.
+                for statement in migration:
+                    db.execute(statement)
+            db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+    def _pin(self, db: sqlite3.Connection) -> None:
+        """Double SQLite's two "in use" locks with ones that last.
+
+        Its own vanish when any code in this process closes the file, as a tool that searches or copies the
+        folder does. The next process to leave would then delete the WAL that we go on writing to.
+        """
+        if sys.platform == "linux":
+            self._version(db)  # A read makes SQLite open both files and lock them first.
+            for path, byte in (self.path, 0x40000002), (self.path + "-shm", 128):
+                self._pins.append(os.open(path, os.O_RDONLY))
+                set_lock(self._pins[-1], byte, "shared")
+
+    def _disconnect(self) -> None:
+        db, self._connection = self._connection, None
+        while self._pins:
+            os.close(self._pins.pop())
+        if db is not None:
+            db.close()
+
+    __del__ = _disconnect
+
+    def _failure(self, error: Exception) -> StoreError:
+        cause = error.strerror if isinstance(error, OSError) else error
+        advice = _ADVICE.get(_code(error), _ACCESS)
+        return StoreError(f"Cannot use the store at {self.path}: {cause}. {advice}")
+
+
+def _code(error: BaseException | None) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _connect(path: str, mode: str) -> sqlite3.Connection:
+    escaped = path.replace("%", "%25").replace("?", "%3F").replace("#", "%23")
+    return sqlite3.connect(
+        f"file:{escaped}?mode={mode}", uri=True, timeout=0.05, isolation_level=None, check_same_thread=False
+    )
+
+
+def _create_private(path: str) -> None:
+    """Runs hold prompts and results, so whatever we create is for this user alone."""
+    _make_folder(os.path.dirname(path))
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def _make_folder(folder: str) -> None:
+    # os.makedirs gives its mode to the last folder only.
+    if not os.path.exists(folder) and folder != os.path.dirname(folder):
+        _make_folder(os.path.dirname(folder))
+        with suppress(FileExistsError):
+            os.mkdir(folder, 0o700)
+
+
+_files: WeakSet[SqliteFile] = WeakSet()
+_files_mutex = threading.RLock()
+_paused: list[SqliteFile] = []
+
+
+def _pause() -> None:
+    """Close every connection. A child that inherited one would believe that it held its parent's locks."""
+    _files_mutex.acquire()
+    for file in list(_files):
+        file._mutex.acquire()
+        _paused.append(file)
+        file._disconnect()
+
+
+def _resume() -> None:
+    while _paused:
+        _paused.pop()._mutex.release()
+    _files_mutex.release()
+
+
+@atexit.register
+def _close_all() -> None:
+    """The last to close folds the WAL into the file, which can then be copied alone."""
+    _pause()
+    _resume()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)
