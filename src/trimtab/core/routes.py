@@ -1,4 +1,4 @@
-"""How a model string became a provider and a model."""
+"""How a model string became a provider and a model, and the catalog's record of a model."""
 
 from typing import Any, Literal
 
@@ -6,26 +6,102 @@ from msgspec import Struct
 
 
 class RouteRule(Struct, frozen=True):
+    """Sends every bare model id that starts with `prefix` to `provider`."""
+
     prefix: str
     provider: str
     note: str = ""
 
 
-class ModelInfo(Struct, frozen=True, omit_defaults=True):
+class _Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    pass
+
+
+class ModelOrigin(_Record, frozen=True):
+    type: str = "provider"
+    id: str | None = None
+    base_model: str | None = None
+    provider_data: dict[str, Any] | None = None
+
+
+class ModelPricing(_Record, frozen=True):
+    input_per_million: float | None = None
+    output_per_million: float | None = None
+    cache_read_per_million: float | None = None
+    cache_write_per_million: float | None = None
+    currency: str = "USD"
+    dimensions: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            price = getattr(self, name)
+            if name.endswith("_per_million") and price is not None and not 0 <= price < float("inf"):
+                raise ValueError(f"{name} must be zero or more, not {price!r}")
+
+
+class InferenceInfo(_Record, frozen=True):
+    input_modalities: tuple[str, ...] = ("text",)
+    output_modalities: tuple[str, ...] = ("text",)
+    context_window: int | None = None
+    max_output_tokens: int | None = None
+    supports_reasoning: bool = False
+    reasoning_efforts: tuple[str, ...] = ()
+    pricing: ModelPricing | None = None
+    extensions: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("context_window", "max_output_tokens"):
+            limit = getattr(self, name)
+            if limit is not None and limit <= 0:
+                raise ValueError(f"{name} must be positive, not {limit!r}")
+
+
+class ModelInfo(_Record, frozen=True):
+    """A catalog entry. It can choose a route, and never changes a request's body."""
+
     id: str
     provider: str
     api_family: str
     aliases: tuple[str, ...] = ()
+    origin: ModelOrigin = ModelOrigin()
+    inference: InferenceInfo | None = None
     extensions: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("id", "provider", "api_family"):
+            if not getattr(self, name):
+                raise ValueError(f"A model's {name} must not be empty")
 
 
 class Resolution(Struct, frozen=True):
     requested: str
     model: str
+    """The id that goes on the wire."""
     provider: str
     adapter: str
     source: Literal["object", "prefix", "catalog", "rule"]
     rule: RouteRule | None = None
     env_key: str | None = None
+    """The name of the variable that the key would be read from, if any."""
     model_info: ModelInfo | None = None
     compat: str | None = None
+
+    def describe(self) -> str:
+        if self.rule:
+            why = f"it matches the rule for {self.rule.prefix!r}"
+            why += f" ({self.rule.note})" if self.rule.note else ""
+        elif self.source == "catalog":
+            why = "the catalog lists it" + ("" if self.model == self.requested else " as an alias")
+        else:
+            why = "its prefix says so" if self.source == "prefix" else "its provider attribute says so"
+        preset = f" with the {self.compat} preset" if self.compat else ""
+        key = (
+            f"The key comes from {self.env_key}." if self.env_key else "No key is read from the environment."
+        )
+        return (
+            f"{self.requested!r} goes to {self.provider} as {self.model!r}, because {why}. "
+            f"It is sent as {self.adapter}{preset}. {key}"
+        )
+
+    def __str__(self) -> str:
+        return self.describe()

@@ -1,0 +1,179 @@
+"""One provider's model interface: its row, a key, an address and a transport."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from trimtab import transport as transports
+from trimtab import wire
+from trimtab.core.errors import MissingCredentialError, ModelError, NotConfiguredError
+from trimtab.core.lm import Endpoint
+from trimtab.core.messages import as_messages
+from trimtab.core.request import Deadlines, Request
+from trimtab.core.response import Response
+from trimtab.core.routes import ModelInfo
+from trimtab.providers import address
+from trimtab.providers.credentials import Credentials, Headers, Key, KeySource
+from trimtab.providers.endpoint import HttpEndpoint
+from trimtab.providers.registry import Provider
+from trimtab.providers.streams import AsyncDeltaStream, DeltaStream
+from trimtab.transport.protocol import HttpRequest, HttpResponse, Transport
+
+DEFAULT_DEADLINES = Deadlines()
+
+
+class ProviderLM:
+    """Sends requests as they are given, once each. `request.model` is the provider's own id."""
+
+    def __init__(
+        self,
+        provider: Provider,
+        *,
+        api_key: KeySource | None = None,
+        base_url: str | None = None,
+        env: Mapping[str, str] | None = None,
+        transport: Transport | None = None,
+        allow_http: bool = False,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.provider = provider
+        self.cache_dir = cache_dir
+        self._env = os.environ if env is None else env
+        self._credentials = Credentials(provider, api_key, self._env)
+        self._transport = transport
+        self._allow_http = allow_http
+        self._base_url = (
+            None if base_url is None else address.checked_url(base_url, provider.name, "base_url")
+        )
+        self._cleared: Key | None = None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.provider.name!r})"
+
+    @property
+    def base_url(self) -> str:
+        if self._base_url is None:
+            self._base_url = address.base_url(self.provider, self._env)
+        return self._base_url
+
+    def check_credentials(self) -> None:
+        """Raise now if a call would fail for want of a key or an address. A key function is not called."""
+        if self._credentials.is_fetched:
+            self._check_address(for_secret=True)
+        else:
+            self._sign()
+
+    def bind(self, request: Request, *, stream: bool = False) -> Endpoint:
+        return self._bind(request, stream, HttpEndpoint)
+
+    def complete(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> Response[Any]:
+        endpoint = self.bind(request)
+        return endpoint.send(endpoint.encode(as_messages(request.messages)), deadlines)
+
+    async def acomplete(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> Response[Any]:
+        endpoint = self.bind(request)
+        return await endpoint.asend(endpoint.encode(as_messages(request.messages)), deadlines)
+
+    def stream(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> DeltaStream:
+        endpoint = self.bind(request, stream=True)
+        body = endpoint.encode(as_messages(request.messages))
+        return DeltaStream(lambda: endpoint.open(body, deadlines))
+
+    def astream(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> AsyncDeltaStream:
+        endpoint = self.bind(request, stream=True)
+        body = endpoint.encode(as_messages(request.messages))
+        return AsyncDeltaStream(lambda: endpoint.aopen(body, deadlines))
+
+    def list_models(self, *, timeout: float = 30) -> list[ModelInfo]:
+        """Every page of the provider's own list. `timeout` is for each page."""
+        from trimtab.providers.listing import Listing
+
+        listing = Listing(self.provider)
+        while (path := listing.next_path) is not None:
+            key = self._sign_if_possible(listing.needs_key)
+            try:
+                listing.take(self._send(key, "GET", self.base_url + path, b"", timeout, listing.headers))
+            except ModelError as error:
+                key.scrub(error)
+                raise
+        return listing.models
+
+    def fetch(
+        self,
+        method: Literal["GET", "POST"],
+        url_or_path: str,
+        body: bytes = b"",
+        *,
+        timeout: float,
+        key_required: bool = False,
+        model: str | None = None,
+    ) -> HttpResponse:
+        """Ask for metadata. Any status is returned. The key goes along only to the provider's own host.
+
+        `model` is for a provider that runs a server for each model.
+        """
+        url = url_or_path if url_or_path.startswith(("http://", "https://")) else self.base_url + url_or_path
+        is_own = address.origin(url) == address.origin(self.base_url)
+        key = self._sign_if_possible(key_required) if is_own else Key()
+        try:
+            return key.scrub_reply(self._send(key, method, url, body, timeout))
+        except ModelError as error:
+            key.scrub(error)
+            raise
+
+    def _bind(self, request: Request, stream: bool, kind: type[HttpEndpoint]) -> Endpoint:
+        row = self.provider
+        codec = wire.envelope(row.dialect, request, row.quirks, provider=row.name, stream=stream)
+        accept = "text/event-stream" if stream else "application/json"
+        headers = self._headers((("accept", accept), *codec.headers))
+        transport = self._transport or transports.default_transport()
+        return kind(row.name, self.base_url + codec.path, headers, codec, transport, self._sign)
+
+    def _headers(self, own: Headers) -> Headers:
+        pairs = (
+            ("content-type", "application/json"),
+            ("user-agent", "trimtab"),
+            *own,
+            *self.provider.headers,
+        )
+        return tuple({name.lower(): value for name, value in pairs}.items())
+
+    def _send(
+        self,
+        key: Key,
+        method: Literal["GET", "POST"],
+        url: str,
+        body: bytes,
+        timeout: float,
+        headers: Headers = (),
+    ) -> HttpResponse:
+        transport = self._transport or transports.default_transport()
+        return transport.send(HttpRequest(method, url, self._headers(headers) + key.headers, body), timeout)
+
+    def _key(self) -> Key:
+        return self._credentials.key()
+
+    def _sign(self) -> Key:
+        key = self._key()
+        if key is not self._cleared:
+            self._check_address(key.is_secret)
+            self._cleared = key
+        return key
+
+    def _sign_if_possible(self, required: bool) -> Key:
+        try:
+            return self._sign()
+        except MissingCredentialError:
+            if required:
+                raise
+            return Key()
+
+    def _check_address(self, for_secret: bool) -> None:
+        if not address.is_private(self.base_url) and for_secret and not self._allow_http:
+            raise NotConfiguredError(
+                f"The key for {self.provider.name} would go unencrypted to {address.origin(self.base_url)}. "
+                "Use an https address, or pass allow_http=True if you trust that network.",
+                provider=self.provider.name,
+            )

@@ -1,0 +1,247 @@
+"""Reading a streamed reply within its deadlines. `Reading` decides; the two replies only wait."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import inf
+from time import monotonic
+from typing import Any, Protocol
+
+from trimtab.core.errors import ModelError, TrimtabError
+from trimtab.core.events import Delta, ReasoningDelta, TextDelta, ToolCallDelta
+from trimtab.core.messages import Message
+from trimtab.core.request import Deadlines
+from trimtab.core.response import Response
+from trimtab.providers.credentials import Key
+from trimtab.transport.protocol import AsyncHttpStream, HttpStream
+
+MAX_ERROR_BYTES = 1 << 20
+ERROR_WAIT = 5.0
+"""Seconds to wait for the body of an error, whose status already says what happened."""
+LINGER = 0.25
+"""Seconds to wait, after the last event, for the end of the body that lets the connection be reused."""
+_TIMER_SLACK = 0.02  # A transport's timer may fire a little early.
+
+
+class Decoder(Protocol):
+    @property
+    def events(self) -> int: ...
+    @property
+    def done(self) -> bool: ...
+
+    def feed(self, data: bytes, /) -> Sequence[Delta]: ...
+    def finish(self) -> Response[Any]: ...
+    def partial(self) -> Response[Any] | None: ...
+
+
+def failure(provider: str, status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
+    from trimtab.wire.failures import classify
+
+    return classify(status, headers, body, provider=provider)
+
+
+class _ErrorBody:
+    """Takes the decoder's place when a stream is answered with an error status."""
+
+    events = 0
+
+    def __init__(self, provider: str, status: int, headers: Mapping[str, str]) -> None:
+        self._head = provider, status, headers
+        self._body = bytearray()
+
+    @property
+    def done(self) -> bool:
+        return len(self._body) >= MAX_ERROR_BYTES
+
+    def feed(self, data: bytes) -> Sequence[Delta]:
+        self._body += data
+        return ()
+
+    def finish(self) -> Response[Any]:
+        raise failure(*self._head, bytes(self._body))
+
+    def partial(self) -> None:
+        return None
+
+
+class Reading:
+    """One streamed call, from just before it is sent. No I/O."""
+
+    def __init__(self, provider: str, decoder: Decoder, deadlines: Deadlines, key: Key) -> None:
+        self._provider = provider
+        self._decoder = decoder
+        self._deadlines = deadlines
+        self._key = key
+        self._events = 0
+        self._has_output = False
+        self._is_done = False
+        self._patience = inf if deadlines.first_token is None else deadlines.first_token
+        self._end = monotonic() + deadlines.whole_call
+        # None after an event. The wait starts at the next read, so a slow reader is not a silent server.
+        self._quiet_end: float | None = None
+        self.response: Response[Any] | None = None
+        self.error: ModelError | None = None
+
+    def begin(self, status: int, headers: Mapping[str, str]) -> bool:
+        """Whether the status is a success."""
+        if 200 <= status < 300:
+            return True
+        self._decoder = _ErrorBody(self._provider, status, headers)
+        self._patience, self._quiet_end = min(self._patience, ERROR_WAIT), None
+        return False
+
+    def timeout(self) -> float:
+        """How long the next wait may be."""
+        now = monotonic()
+        if self._quiet_end is None:
+            self._quiet_end = now + self._patience
+        left = (self._quiet_end if self._quiet_end < self._end else self._end) - now
+        if left <= 0:
+            raise ModelError(self._lateness(), kind="timed_out", delivery="maybe_sent")
+        return left
+
+    def take(self, data: bytes) -> Sequence[Delta]:
+        """Empty `data` is the end of the body, which sets `response` or raises."""
+        decoder = self._decoder
+        if not data:
+            self.response = decoder.finish()
+            # A server that ignores the request to stream sends the whole reply and no delta.
+            return () if self._has_output else _as_deltas(self.response.message)
+        if self._is_done:
+            return ()
+        deltas = decoder.feed(data)
+        if deltas and not self._has_output:
+            self._has_output = True
+            self._patience = inf if self._deadlines.idle is None else self._deadlines.idle
+        if decoder.done:
+            self._is_done, self._patience, self._quiet_end = True, LINGER, None
+        elif decoder.events != self._events:
+            self._events, self._quiet_end = decoder.events, None
+        return deltas
+
+    def interrupted(self, error: ModelError) -> bytes:
+        """A wait failed. That is the end of the body if the outcome is known already."""
+        if self._is_done or isinstance(self._decoder, _ErrorBody):
+            return b""
+        raise error
+
+    def fail(self, error: ModelError) -> ModelError:
+        overdue = monotonic() + _TIMER_SLACK >= min(self._end, self._quiet_end or inf)
+        if error.kind == "timed_out" and error.delivery == "maybe_sent" and overdue:
+            error.args = (self._lateness(),)
+        error.provider = error.provider or self._provider
+        error.partial = error.partial or self._decoder.partial()
+        self.error = self._key.scrub(error)
+        return error
+
+    def _lateness(self) -> str:
+        if self._end <= (self._quiet_end or inf):
+            what = f"did not finish its reply in {self._deadlines.whole_call:.3g} s"
+            return f"{self._provider} {what}. Try again, or allow a longer timeout."
+        what, name = ("stalled", "idle") if self._has_output else ("sent no output", "first_token")
+        return (
+            f"{self._provider} {what} for {self._patience:g} s. "
+            f"Try again, or allow longer with deadlines=Deadlines({name}=...)."
+        )
+
+    def abandon(self) -> None:
+        if self.response is None and self.error is None:
+            self.error = ModelError(
+                "The stream was closed before its end. Read it to the end before closing it.",
+                kind="other",
+                delivery="maybe_sent",
+                provider=self._provider,
+                partial=self._decoder.partial(),
+            )
+
+    def result(self) -> Response[Any]:
+        if self.response is None:
+            raise self.error or unfinished()
+        return self.response
+
+
+def unfinished() -> TrimtabError:
+    return TrimtabError("The stream has not ended, so it has no response yet. Iterate over it first.")
+
+
+def _as_deltas(message: Message) -> list[Delta]:
+    deltas: list[Delta] = [ReasoningDelta(message.reasoning)] if message.reasoning else []
+    if message.text:
+        deltas.append(TextDelta(message.text))
+    return deltas + [ToolCallDelta(i, c.id, c.name, c.arguments) for i, c in enumerate(message.tool_calls)]
+
+
+class HttpReply:
+    def __init__(self, body: HttpStream, reading: Reading) -> None:
+        self._body = body
+        self._reading = reading
+        self._is_closed = False
+
+    @property
+    def response(self) -> Response[Any]:
+        return self._reading.result()
+
+    def read(self) -> Sequence[Delta] | None:
+        reading = self._reading
+        if reading.error:
+            raise reading.error
+        try:
+            while reading.response is None:
+                if deltas := reading.take(self._wait()):
+                    return deltas
+        except ModelError as error:
+            reading.fail(error)
+            self.close()
+            raise
+        self.close()
+        return None
+
+    def _wait(self) -> bytes:
+        try:
+            return self._body.read(self._reading.timeout())
+        except ModelError as error:
+            return self._reading.interrupted(error)
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._body.close()
+            self._reading.abandon()
+
+
+class AsyncHttpReply:
+    def __init__(self, body: AsyncHttpStream, reading: Reading) -> None:
+        self._body = body
+        self._reading = reading
+        self._is_closed = False
+
+    @property
+    def response(self) -> Response[Any]:
+        return self._reading.result()
+
+    async def read(self) -> Sequence[Delta] | None:
+        reading = self._reading
+        if reading.error:
+            raise reading.error
+        try:
+            while reading.response is None:
+                if deltas := reading.take(await self._wait()):
+                    return deltas
+        except ModelError as error:
+            reading.fail(error)
+            await self.close()
+            raise
+        await self.close()
+        return None
+
+    async def _wait(self) -> bytes:
+        try:
+            return await self._body.read(self._reading.timeout())
+        except ModelError as error:
+            return self._reading.interrupted(error)
+
+    async def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            await self._body.close()
+            self._reading.abandon()

@@ -1,0 +1,165 @@
+"""The routers: resolve a request's model, then hand it to that provider's LM. No retries, no policy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib import import_module
+from types import MappingProxyType
+from typing import Any
+
+from msgspec.structs import replace
+
+from trimtab.core.errors import ConfigurationError
+from trimtab.core.request import Deadlines, Request
+from trimtab.core.response import Response
+from trimtab.core.routes import ModelInfo, Resolution, RouteRule
+from trimtab.providers.address import checked_url
+from trimtab.providers.credentials import KeySource, env_key
+from trimtab.providers.lm import DEFAULT_DEADLINES, ProviderLM
+from trimtab.providers.registry import Provider
+from trimtab.providers.streams import AsyncDeltaStream, DeltaStream
+from trimtab.routing.catalog import ModelRegistry, canonical
+from trimtab.routing.options import by_provider, checked_rules, provider_table
+from trimtab.routing.resolve import DEFAULT_RULES, Resolver, plain, suggestion
+from trimtab.transport.protocol import Transport
+
+_ADAPTERS = {
+    "chat": "Chat Completions",
+    "responses": "Responses",
+    "messages": "Messages",
+    "gemini": "Gemini",
+}
+
+
+class _Router:
+    def __init__(
+        self,
+        api_keys: Mapping[str, KeySource] | None = None,
+        base_urls: Mapping[str, str] | None = None,
+        env: Mapping[str, str] | None = None,
+        catalog: ModelRegistry | Iterable[ModelInfo] | None = None,
+        rules: Sequence[RouteRule] = DEFAULT_RULES,
+        *,
+        providers: Sequence[Provider] = (),
+        transport: Transport | None = None,
+        allow_http: bool = False,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._providers = provider_table(providers)
+        # An entry that is None is still an entry: it must not fall back to the environment's key.
+        self._keys = {
+            name: "" if key is None else key
+            for name, key in by_provider(api_keys, "api_keys", self._providers).items()
+        }
+        self._urls = {
+            name: checked_url(url, name, f"base_urls[{name!r}]")
+            for name, url in by_provider(base_urls, "base_urls", self._providers).items()
+        }
+        self._env = os.environ if env is None else env
+        if catalog is not None and not isinstance(catalog, ModelRegistry):
+            catalog = ModelRegistry(catalog)
+        self._resolver = Resolver(self._providers, catalog, checked_rules(rules))
+        self._transport = transport
+        self._allow_http = allow_http
+        self._cache_dir = cache_dir
+        self._lms: dict[str, ProviderLM] = {}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(<keys for {sorted(self._keys)}>, base_urls={self._urls})"
+
+    @property
+    def providers(self) -> Mapping[str, Provider]:
+        return MappingProxyType(self._providers)
+
+    def provider(self, name: str) -> Provider:
+        if row := self._providers.get(canonical(name)):
+            return row
+        raise ConfigurationError(
+            f"There is no provider called {name!r}. {suggestion(name, self._providers)}"
+            "To add a provider of your own, pass its row in providers=."
+        )
+
+    def resolve(self, model: str) -> Resolution:
+        """Where a model string leads, and why. No I/O, and no key is needed."""
+        route = self._resolver.route(model)
+        row = route.provider
+        return Resolution(
+            plain(model),
+            route.model,
+            row.name,
+            row.factory.rpartition(":")[2] if row.factory else _ADAPTERS[row.dialect],
+            route.source,
+            route.rule,
+            None if row.name in self._keys else env_key(row, self._env),
+            route.model_info,
+            row.compat,
+        )
+
+    def lm(self, model: str) -> ProviderLM:
+        """The LM of the model's provider, once it is known to have a key and an address."""
+        lm = self.lm_for(self._resolver.route(model).provider.name)
+        lm.check_credentials()
+        return lm
+
+    def lm_for(self, provider: str) -> ProviderLM:
+        """The one LM of a provider, whether or not it has a key."""
+        if lm := self._lms.get(provider):
+            return lm
+        row = self.provider(provider)
+        # Of two threads that race here, both get the same LM. Building one does no I/O.
+        return self._lms.get(row.name) or self._lms.setdefault(row.name, self._build(row))
+
+    def _build(self, row: Provider) -> ProviderLM:
+        return _factory(row)(
+            row,
+            api_key=self._keys.get(row.name),
+            base_url=self._urls.get(row.name),
+            env=self._env,
+            transport=self._transport,
+            allow_http=self._allow_http,
+            cache_dir=self._cache_dir,
+        )
+
+    def _routed(self, request: Request) -> tuple[ProviderLM, Request]:
+        route = self._resolver.route(request.model)
+        lm = self.lm_for(route.provider.name)
+        lm.check_credentials()
+        return lm, replace(request, model=route.model)
+
+
+class LMRouter(_Router):
+    def complete(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> Response[Any]:
+        lm, request = self._routed(request)
+        return lm.complete(request, deadlines=deadlines)
+
+    def stream(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> DeltaStream:
+        lm, request = self._routed(request)
+        return lm.stream(request, deadlines=deadlines)
+
+    def list_models(self, provider: str) -> list[ModelInfo]:
+        return self.lm_for(provider).list_models()
+
+
+class AsyncLMRouter(_Router):
+    async def complete(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> Response[Any]:
+        lm, request = self._routed(request)
+        return await lm.acomplete(request, deadlines=deadlines)
+
+    def stream(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> AsyncDeltaStream:
+        """Use it with `async with`, `async for` or `await`."""
+        lm, request = self._routed(request)
+        return lm.astream(request, deadlines=deadlines)
+
+    async def list_models(self, provider: str) -> list[ModelInfo]:
+        import asyncio
+
+        return await asyncio.to_thread(self.lm_for(provider).list_models)
+
+
+def _factory(row: Provider) -> Callable[..., ProviderLM]:
+    if row.factory is None:
+        return ProviderLM
+    module, _, attribute = row.factory.partition(":")
+    factory: Callable[..., ProviderLM] = getattr(import_module(module), attribute)
+    return factory
