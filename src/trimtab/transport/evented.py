@@ -1,0 +1,248 @@
+"""Drives libcurl from an asyncio loop. All of a loop's transfers share one pool of connections."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+import pycurl
+
+from trimtab.transport import forking, rules
+from trimtab.transport.loops import PerLoop
+from trimtab.transport.protocol import HttpRequest, HttpResponse
+from trimtab.transport.transfer import Transfer
+
+MAX_IDLE = 64
+MAX_UNREAD_BYTES = 2**20
+
+
+class Alarm:
+    """A timer that may ring early, so that a deadline which keeps moving on costs nothing to move."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, ring: Callable[[], None]) -> None:
+        self._loop = loop
+        self._ring = ring
+        self._handle: asyncio.Handle | None = None
+        self._due = 0.0
+
+    def ring_by(self, due: float) -> None:
+        if self._handle is None or due < self._due:
+            self.cancel()
+            self._due = due
+            self._handle = self._loop.call_later(min(due - monotonic(), 3600), self._fire)
+
+    def _fire(self) -> None:
+        self._handle = None
+        self._ring()
+
+    def cancel(self) -> None:
+        if self._handle:
+            self._handle.cancel()
+            self._handle = None
+
+
+class Job(Transfer):
+    """A transfer that a task can wait for."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__()
+        self.streaming = self.paused = False
+        self.unread = 0
+        self.alarm = Alarm(loop, self.wake)
+        self._loop = loop
+        self._waiter: asyncio.Future[None] | None = None
+
+    def set_streaming(self, streaming: bool) -> None:
+        self.paused, self.unread = False, 0
+        if streaming != self.streaming:
+            self.streaming = streaming
+            self.curl.setopt(pycurl.HEADERFUNCTION, self._on_header if streaming else self._lines.append)
+            self.curl.setopt(pycurl.WRITEFUNCTION, self._on_streamed if streaming else self._on_body)
+
+    def _on_header(self, line: bytes) -> None:
+        self._lines.append(line)
+        self.wake()
+
+    def _on_streamed(self, chunk: bytes) -> int | None:
+        if self.unread >= MAX_UNREAD_BYTES:
+            # The loop pushes however slow the reader is. libcurl offers this chunk again on resuming.
+            self.paused = True
+            return int(pycurl.WRITEFUNC_PAUSE)
+        self.unread += len(chunk)
+        self.wake()
+        return self._on_body(chunk)
+
+    def change(self, deadline: float, timeout: float) -> asyncio.Future[None]:
+        """Resolves when something may have happened."""
+        if monotonic() >= deadline:
+            raise self.timed_out(timeout)
+        self.alarm.ring_by(deadline)
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter and not waiter.done():
+            waiter.set_result(None)
+
+
+class Pool(forking.Owner):
+    def __init__(self) -> None:
+        super().__init__()
+        self.loop = asyncio.get_running_loop()
+        self._active: dict[pycurl.Curl, Job] = {}
+        self._idle: list[Job] = []
+        self._watched: dict[int, int] = {}
+        self._alarm = Alarm(self.loop, self.act)
+        self._multi = pycurl.CurlMulti()
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._on_socket)
+        self._multi.setopt(pycurl.M_MAXCONNECTS, 1024)
+
+    def _on_socket(self, what: int, socket: int, multi: object, data: object) -> None:
+        if self.loop.is_closed():
+            return
+        changed = self._watched.pop(socket, 0)
+        if what == pycurl.POLL_REMOVE:
+            what = 0
+        else:
+            self._watched[socket] = what
+        changed ^= what
+        if changed & pycurl.POLL_IN:
+            if what & pycurl.POLL_IN:
+                self.loop.add_reader(socket, self.act, socket, pycurl.CSELECT_IN)
+            else:
+                self.loop.remove_reader(socket)
+        if changed & pycurl.POLL_OUT:
+            if what & pycurl.POLL_OUT:
+                self.loop.add_writer(socket, self.act, socket, pycurl.CSELECT_OUT)
+            else:
+                self.loop.remove_writer(socket)
+
+    def act(self, socket: int = pycurl.SOCKET_TIMEOUT, event: int = 0) -> None:
+        if self._multi.socket_action(socket, event)[1] < len(self._active):
+            _, finished, failed = self._multi.info_read()
+            for curl, code, detail in failed:
+                self._active[curl].fail(code, detail)
+                self._finish(curl)
+            for curl in finished:
+                self._finish(curl)
+        # TLS can hold bytes that the socket no longer shows. Only libcurl's timer tells of them.
+        if (timer := self._multi.timeout()) >= 0:
+            self._alarm.ring_by(monotonic() + timer / 1000)
+
+    def _finish(self, curl: pycurl.Curl) -> None:
+        job = self._active.pop(curl)
+        self._multi.remove_handle(curl)
+        job.done = True
+        job.wake()
+
+    def start(self, request: HttpRequest, timeout: float, limit: int, *, streaming: bool) -> Job:
+        job = self._idle.pop() if self._idle else Job(self.loop)
+        try:
+            job.set_streaming(streaming)
+            job.begin(request, timeout, limit)
+            self._multi.add_handle(job.curl)
+            self._active[job.curl] = job
+            self.act()
+        except BaseException:
+            self.release(job)
+            raise
+        return job
+
+    def release(self, job: Job) -> None:
+        """An unfinished transfer is cancelled, which tells the server to stop."""
+        if self.inherited:
+            return
+        job.alarm.cancel()
+        reusable = job.done and len(self._idle) < MAX_IDLE and not self._multi.closed
+        if job.curl in self._active:
+            self._finish(job.curl)
+            if not self.loop.is_closed():
+                self._alarm.ring_by(0)  # Another transfer may have been waiting on this one's connection.
+        if reusable:
+            job.clear()
+            self._idle.append(job)
+        else:
+            job.curl.close()
+
+    async def close(self) -> None:
+        for curl, job in list(self._active.items()):
+            job.error = rules.closed(job.origin)
+            self._finish(curl)
+        self._multi.close()
+        self._alarm.cancel()
+        while self._idle:
+            self._idle.pop().curl.close()
+
+
+_pools = PerLoop(Pool, Pool.close)
+
+
+async def send(request: HttpRequest, timeout: float, limit: int) -> HttpResponse:
+    deadline = monotonic() + timeout
+    pool = await _pools.get()
+    job = pool.start(request, timeout, limit, streaming=False)
+    try:
+        while not job.done:
+            await job.change(deadline, timeout)
+        return job.response()
+    finally:
+        pool.release(job)
+
+
+async def open_stream(request: HttpRequest, timeout: float, limit: int) -> "Stream":
+    deadline = monotonic() + timeout
+    pool = await _pools.get()
+    job = pool.start(request, timeout, limit, streaming=True)
+    try:
+        while not job.has_head():
+            if job.error:
+                raise job.error
+            await job.change(deadline, timeout)
+    except BaseException:
+        pool.release(job)
+        raise
+    return Stream(pool, job)
+
+
+class Stream:
+    def __init__(self, pool: Pool, job: Job) -> None:
+        self._pool = pool
+        self._job: Job | None = job
+        self._ended = False
+        self._origin = job.origin
+        self.status = job.status
+        self.headers = job.headers()
+
+    async def read(self, timeout: float) -> bytes:
+        deadline = monotonic() + timeout
+        while (job := self._job) and not (job.chunks or job.done):
+            await job.change(deadline, timeout)
+        if job is None:
+            if self._ended:
+                return b""
+            raise rules.closed(self._origin)
+        data = job.take()
+        job.unread = 0
+        if job.done:
+            if not job.error:
+                self._ended = True
+                await self.close()
+        elif job.paused:
+            job.paused = False
+            # If resuming fails, so does the transfer, and the next read reports that.
+            with suppress(pycurl.error):
+                job.curl.pause(pycurl.PAUSE_CONT)
+            self._pool.act()
+        return data
+
+    async def close(self) -> None:
+        job, self._job = self._job, None
+        if job:
+            self._pool.release(job)
+
+    def __del__(self) -> None:
+        # The collector may run on any thread, or inside one of libcurl's callbacks.
+        if self._job and not self._pool.inherited:
+            with suppress(RuntimeError):  # The loop has ended, and the pool with it.
+                self._pool.loop.call_soon_threadsafe(self._pool.release, self._job)

@@ -1,0 +1,54 @@
+"""A forked child must neither use nor close its parent's connections."""
+
+import os
+import stat
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+_owners: "weakref.WeakSet[Owner]" = weakref.WeakSet()
+_inodes: dict[int, int] = {}
+
+
+class Owner:
+    """Something that holds a libcurl handle. Once `inherited`, it must never call libcurl again."""
+
+    def __init__(self) -> None:
+        self.inherited = False
+        _owners.add(self)
+
+
+def note_socket(descriptor: int, purpose: int) -> int:
+    """libcurl calls this for each new socket. The inode tells it from a later user of the same number."""
+    if hasattr(os, "fork"):
+        _inodes[descriptor] = os.fstat(descriptor).st_ino
+    return 0
+
+
+def _disown() -> None:
+    if not _owners:
+        return
+    import ctypes
+
+    # Freeing a handle, even at exit, would end the parent's TLS sessions and wait for its resolver threads.
+    for owner in list(_owners):
+        owner.inherited = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    _owners.clear()
+
+    # While the child holds a copy of a socket, the server cannot see the parent cancel a stream.
+    with open(os.devnull, "rb") as nothing:
+        for descriptor, inode in _inodes.items():
+            with suppress(OSError):
+                found = os.fstat(descriptor)
+                if inode and found.st_ino == inode and stat.S_ISSOCK(found.st_mode):
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
+    _inodes.clear()
+
+
+def in_child(action: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
+
+
+in_child(_disown)

@@ -1,0 +1,121 @@
+"""What every transport checks before it sends, and how it words a failure."""
+
+import re
+from functools import lru_cache
+
+from msgspec import Struct
+
+from trimtab.core.errors import Delivery, ModelError
+
+MAX_REPLY_BYTES = 256 * 2**20
+"""After decompression. A stream of 128k tokens is about 40 MB with its framing."""
+CONNECT_SECONDS = 20
+USER_AGENT = "trimtab"
+
+# Stricter than either library's parser, so that neither can find another host in a URL than this does.
+_URL = re.compile(
+    r"(https?)://(?:[^/?#@\\\x00- ]*@)?(\[[0-9a-f:.]+\]|[\w.-]+)(:[0-9]{1,5})?(?:[/?][^\x00- \x7f]*)?", re.I
+)
+# 0.0.0.0 is what a server that listens everywhere prints, and connecting to it reaches this machine.
+_LOOPBACK = re.compile(r"(.+\.)?localhost\.?|127(\.[0-9]+){1,3}|0\.0\.0\.0|\[([0:]+1?|::ffff:127\.[0-9.]+)\]")
+_HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+
+
+class Origin(Struct, frozen=True):
+    name: str
+    """Host and port: all of a URL that an error may show."""
+    secure: bool
+    loopback: bool
+
+
+@lru_cache(maxsize=256)
+def origin_of(url: str) -> Origin:
+    match = _URL.fullmatch(url) if url.isprintable() else None
+    if match is None:
+        raise bad_url()
+    scheme, host, port = match.groups("")
+    return Origin(host + port, scheme.lower() == "https", bool(_LOOPBACK.fullmatch(host.lower())))
+
+
+def check_headers(headers: tuple[tuple[str, str], ...]) -> None:
+    """Refuse what could end a header and start another. No value is shown, since any may be a key."""
+    for name, value in headers:
+        if not _HEADER_NAME.fullmatch(name):
+            raise ModelError(
+                "A request header has a name that HTTP does not allow. Use letters, digits and hyphens.",
+                kind="invalid_request",
+            )
+        if not (value.isascii() and value.isprintable()):
+            raise ModelError(
+                f"The value of the {name} header holds a line break, a control character or a character "
+                "outside ASCII. If it is a key, copy it again.",
+                kind="invalid_request",
+            )
+
+
+def bad_url() -> ModelError:
+    return ModelError(
+        "The request's URL is not a valid http:// or https:// URL. Check the provider's base URL.",
+        kind="invalid_request",
+    )
+
+
+def timed_out(origin: Origin, seconds: float, delivery: Delivery) -> ModelError:
+    waited_for = "a connection to" if delivery == "not_sent" else "the reply from"
+    return ModelError(
+        f"Gave up after waiting {max(seconds, 0):.3g} s for {waited_for} {origin.name}. "
+        "Try again, or allow a longer timeout.",
+        kind="timed_out",
+        delivery=delivery,
+    )
+
+
+def unreachable(origin: Origin, detail: str, delivery: Delivery) -> ModelError:
+    if delivery == "not_sent":
+        message = f"Could not connect to {origin.name}: {detail}. Check the base URL, and that it is up."
+    else:
+        message = f"The connection to {origin.name} broke before the reply was whole: {detail}. Try again."
+    return ModelError(message, kind="unreachable", delivery=delivery)
+
+
+def proxy_failed(origin: Origin, status: int = 0) -> ModelError:
+    """The libraries' own words for this quote the proxy's URL, with its password."""
+    what = f"answered {status} when asked for" if status else "could not be used to reach"
+    return ModelError(
+        f"The proxy {what} {origin.name}. Check HTTPS_PROXY, http_proxy and ALL_PROXY, "
+        "or add the host to NO_PROXY.",
+        kind="rejected" if 400 <= status < 500 else "unreachable",
+    )
+
+
+def untrusted(origin: Origin, detail: str) -> ModelError:
+    return ModelError(
+        f"The certificate of {origin.name} could not be verified: {detail}. "
+        "If a private authority signed it, set SSL_CERT_FILE to that authority's PEM file.",
+        kind="other",
+    )
+
+
+def malformed(origin: Origin, detail: str) -> ModelError:
+    return ModelError(
+        f"The reply from {origin.name} is not valid HTTP: {detail}. Check the base URL's scheme and port.",
+        kind="invalid_reply",
+        delivery="maybe_sent",
+    )
+
+
+def too_large(origin: Origin, limit: int) -> ModelError:
+    return ModelError(
+        f"The reply from {origin.name} is over the limit of {limit:,} bytes. "
+        "If that is expected, pass a transport with a larger max_reply_bytes.",
+        kind="invalid_reply",
+        delivery="maybe_sent",
+    )
+
+
+def closed(origin: Origin) -> ModelError:
+    return ModelError(
+        f"The stream from {origin.name} was closed before its end, so no more can be read.",
+        kind="other",
+        delivery="maybe_sent",
+    )

@@ -1,0 +1,213 @@
+"""One libcurl easy handle, reused for request after request. It never waits: its driver does."""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import pycurl
+
+from trimtab.core.errors import Delivery, ModelError
+from trimtab.transport import forking, rules
+from trimtab.transport.protocol import HttpRequest, HttpResponse
+
+_SUPPRESS_CONNECT_HEADERS = 265  # pycurl has no name for this option,
+_E_TOO_LARGE = 100  # nor for this error.
+_MALFORMED = (
+    pycurl.E_UNSUPPORTED_PROTOCOL,
+    pycurl.E_FTP_WEIRD_SERVER_REPLY,  # Despite its name, for HTTP too.
+    pycurl.E_BAD_CONTENT_ENCODING,
+    _E_TOO_LARGE,
+)
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
+_NOWHERE = rules.Origin("", secure=False, loopback=False)
+
+
+def trusted_roots() -> str:
+    """A file and never a folder, which would switch off libcurl's cache of parsed certificates."""
+    found = os.environ.get("SSL_CERT_FILE") or next(filter(os.path.isfile, _SYSTEM_BUNDLES), None)
+    if found:
+        return found
+    import certifi
+
+    return certifi.where()
+
+
+def header_lines(headers: tuple[tuple[str, str], ...]) -> list[str]:
+    rules.check_headers(headers)
+    # To libcurl, "Name;" is an empty header and "Name:" removes one that it would add by itself.
+    lines = [f"{name}: {value}" if value.strip() else f"{name};" for name, value in headers]
+    return [*lines, "Expect:", "Content-Type:"]
+
+
+class Headers(Mapping[str, str]):
+    """Parsed on first use, since few callers read the headers of a good reply."""
+
+    def __init__(self, lines: list[bytes]) -> None:
+        self._lines = lines
+
+    @cached_property
+    def _fields(self) -> dict[str, str]:
+        fields: dict[str, str] = {}
+        for line in self._lines:
+            name, colon, value = line.decode("latin-1").partition(":")
+            if line.startswith(b"HTTP/"):
+                fields.clear()  # What came before belongs to an interim reply.
+            elif colon:
+                name, value = name.lower(), value.strip()
+                fields[name] = f"{fields[name]}, {value}" if name in fields else value
+        return fields
+
+    def __getitem__(self, name: str) -> str:
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+
+class Transfer(forking.Owner):
+    def __init__(self) -> None:
+        super().__init__()
+        self.origin = _NOWHERE
+        self.chunks: list[bytes] = []
+        self.done = False
+        self.error: ModelError | None = None
+        self._lines: list[bytes] = []
+        self._url: str | None = None
+        self._headers: tuple[tuple[str, str], ...] | None = None
+        self._sends = self._received = self._limit = 0
+
+        self.curl = curl = pycurl.Curl()
+        curl.setopt(pycurl.NOSIGNAL, True)
+        curl.setopt(pycurl.PROTOCOLS, pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS)
+        curl.setopt(pycurl.USERAGENT, rules.USER_AGENT)
+        curl.setopt(pycurl.ACCEPT_ENCODING, "gzip")
+        curl.setopt(pycurl.CONNECTTIMEOUT, rules.CONNECT_SECONDS)
+        # A model may think in silence for longer than a NAT remembers the connection.
+        curl.setopt(pycurl.TCP_KEEPALIVE, True)
+        curl.setopt(_SUPPRESS_CONNECT_HEADERS, 1)
+        curl.setopt(pycurl.SOCKOPTFUNCTION, forking.note_socket)
+        curl.setopt(pycurl.PREREQFUNCTION, self._before_send)
+        curl.setopt(pycurl.HEADERFUNCTION, self._lines.append)
+        curl.setopt(pycurl.WRITEFUNCTION, self._on_body)
+
+    def begin(self, request: HttpRequest, timeout: float, limit: int) -> None:
+        """Set the options that differ from the last request's."""
+        if request.url != self._url:
+            self._aim(request.url)
+        if request.headers != self._headers:
+            self.curl.setopt(pycurl.HTTPHEADER, header_lines(request.headers))
+            self._headers = request.headers
+        if not timeout > 0:
+            raise rules.timed_out(self.origin, timeout, "not_sent")
+        if request.method == "POST":
+            self.curl.setopt(pycurl.POSTFIELDS, request.body)  # Not copied.
+        else:
+            self.curl.setopt(pycurl.HTTPGET, True)
+        self._sends = self._received = 0
+        self._limit = limit
+        self.done = False
+
+    def _aim(self, url: str) -> None:
+        self.origin = origin = rules.origin_of(url)
+        curl = self.curl
+        curl.setopt(pycurl.URL, url.encode())
+        # An empty proxy is none at all; with None, libcurl reads the environment.
+        curl.setopt(pycurl.PROXY, "" if origin.loopback else None)
+        if origin.secure or not origin.loopback:
+            roots = os.fsencode(trusted_roots())
+            curl.setopt(pycurl.CAINFO, roots)
+            curl.setopt(pycurl.PROXY_CAINFO, roots)
+            curl.setopt(pycurl.CAPATH, None)
+        self._url = url
+
+    def clear(self) -> None:
+        """Let go of both bodies, so that an idle handle is small."""
+        self.curl.setopt(pycurl.POSTFIELDS, b"")
+        self.chunks.clear()
+        self._lines.clear()
+        self.error = None
+
+    def _before_send(self, *addresses: object) -> int:
+        # When a reused connection dies with no reply, libcurl sends the request again by itself.
+        # The first may have been acted on, so that choice belongs to the caller.
+        self._sends += 1
+        return int(pycurl.PREREQFUNC_OK if self._sends == 1 else pycurl.PREREQFUNC_ABORT)
+
+    def _on_body(self, chunk: bytes) -> int | None:
+        self._received += len(chunk)
+        if self._received > self._limit:
+            return 0  # Aborts the transfer.
+        self.chunks.append(chunk)
+        return None
+
+    @property
+    def status(self) -> int:
+        status: int = self.curl.getinfo(pycurl.RESPONSE_CODE)
+        return status
+
+    def headers(self) -> Headers:
+        return Headers(self._lines.copy())
+
+    def has_head(self) -> bool:
+        """Whether the final reply's headers are all here."""
+        if self.chunks or (self.done and self.error is None):
+            return True
+        return bool(self._lines) and self._lines[-1].isspace() and self.status >= 200
+
+    def take(self) -> bytes:
+        """What has arrived. A failure is raised only after the bytes that came before it were taken."""
+        if self.error and not self.chunks:
+            raise self.error
+        data = b"".join(self.chunks)
+        self.chunks.clear()
+        return data
+
+    def response(self) -> HttpResponse:
+        if self.error:
+            raise self.error
+        return HttpResponse(self.status, self.headers(), b"".join(self.chunks))
+
+    @property
+    def delivery(self) -> Delivery:
+        return "maybe_sent" if self._sends else "not_sent"
+
+    def timed_out(self, seconds: float) -> ModelError:
+        return rules.timed_out(self.origin, seconds, self.delivery)
+
+    def fail(self, code: int, detail: str) -> None:
+        self.error = self._explain(code, detail.rstrip(". ") or f"libcurl error {code}")
+
+    def _explain(self, code: int, detail: str) -> ModelError:
+        origin = self.origin
+        if self._received > self._limit:
+            return rules.too_large(origin, self._limit)
+        if self._sends:
+            if code in _MALFORMED:
+                return rules.malformed(origin, detail)
+            if self._sends > 1 or self._blames_proxy(detail):
+                detail = "it was closed"
+            return rules.unreachable(origin, detail, "maybe_sent")
+        if code == pycurl.E_URL_MALFORMAT:
+            return rules.bad_url()
+        if code == pycurl.E_OPERATION_TIMEDOUT:
+            return self.timed_out(rules.CONNECT_SECONDS)
+        if code == pycurl.E_SSL_CACERT_BADFILE:
+            return rules.untrusted(origin, f"no certificates could be read from {trusted_roots()}")
+        if code == pycurl.E_PEER_FAILED_VERIFICATION:
+            return rules.untrusted(origin, detail)
+        tunnel = self.curl.getinfo(pycurl.HTTP_CONNECTCODE)
+        if tunnel != 200 and self._blames_proxy(detail):
+            return rules.proxy_failed(origin, tunnel)
+        return rules.unreachable(origin, detail, "not_sent")
+
+    def _blames_proxy(self, detail: str) -> bool:
+        # A proxy URL that does not parse is never "used", and is the one quoted in full.
+        return not self.origin.loopback and bool(self.curl.getinfo(pycurl.USED_PROXY) or "proxy" in detail)
