@@ -1,0 +1,147 @@
+"""The JSON Schema keywords that constrain a value without describing its parts: a test and a phrase for each.
+
+The phrase serves twice: in the error for a value that fails, and in the description that stands in for a
+keyword which a provider does not take.
+"""
+
+import operator
+import re
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from trimtab.schema.jsontext import JSON_TYPES, clip, dump, exact, identity
+from trimtab.schema.tree import Unsupported
+
+Test = Callable[[Any], object]
+NUMBERS = (int, float, Decimal)
+
+# keyword: (the values it applies to, how the value or its length compares with the bound, the phrase)
+_BOUNDS: dict[str, tuple[tuple[type, ...], Callable[[Any, Any], bool], str]] = {
+    "minimum": (NUMBERS, operator.ge, "be at least {}"),
+    "maximum": (NUMBERS, operator.le, "be at most {}"),
+    "exclusiveMinimum": (NUMBERS, operator.gt, "be greater than {}"),
+    "exclusiveMaximum": (NUMBERS, operator.lt, "be less than {}"),
+    "multipleOf": (NUMBERS, lambda value, step: _is_multiple(value, step), "be a multiple of {}"),
+    "minLength": ((str,), operator.ge, "have at least {} character(s)"),
+    "maxLength": ((str,), operator.le, "have at most {} character(s)"),
+    "minItems": ((list,), operator.ge, "have at least {} item(s)"),
+    "maxItems": ((list,), operator.le, "have at most {} item(s)"),
+    "minProperties": ((dict,), operator.ge, "have at least {} key(s)"),
+    "maxProperties": ((dict,), operator.le, "have at most {} key(s)"),
+}
+CONSTRAINTS = frozenset({*_BOUNDS, "pattern", "format", "uniqueItems", "enum", "const"})
+
+FORMAT_OF: dict[type, str] = {
+    datetime: "date-time",
+    date: "date",
+    time: "time",
+    timedelta: "duration",
+    UUID: "uuid",
+}
+_FORMAT_PHRASES = {
+    "date-time": "a date and time such as 2025-01-31T09:30:00Z",
+    "date": "a date such as 2025-01-31",
+    "time": "a time such as 09:30:00",
+    "duration": "an ISO 8601 duration in days or less, such as P1DT30M",
+    "uuid": "a UUID",
+    "email": "an email address",
+    "hostname": "a host name",
+    "uri": "an absolute URI",
+    "ipv4": "an IPv4 address",
+    "ipv6": "an IPv6 address",
+}
+_FORMAT_PATTERNS = {
+    "email": r"[^@\s]+@[^@\s]+",
+    "hostname": r"(?a)(?=.{1,254}\Z)(?:[^\W_](?:[A-Za-z0-9-]{0,61}[^\W_])?(?:\.|\Z))+",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:\S*",
+}
+
+
+def phrase(keyword: str, argument: Any) -> str | None:
+    """What follows "must", or None if this asks for nothing that we check."""
+    if keyword in _BOUNDS:
+        return _BOUNDS[keyword][2].format(argument)
+    if keyword == "pattern":
+        return f"match {argument}"
+    if keyword == "format" and argument in _FORMAT_PHRASES:
+        return f"be {_FORMAT_PHRASES[argument]}"
+    if keyword == "uniqueItems" and argument:
+        return "have no repeated items"
+    if keyword == "enum":
+        return f"be one of {clip(dump(argument), 500)}"
+    if keyword == "const":
+        return f"be {clip(dump(argument), 500)}"
+    return None
+
+
+def test_for(keyword: str, argument: Any) -> Test:
+    """A value of a type that the keyword does not speak of passes, as JSON Schema has it."""
+    if keyword in _BOUNDS:
+        kinds, holds, _ = _BOUNDS[keyword]
+        if type(argument) not in NUMBERS or (keyword == "multipleOf" and argument <= 0):
+            raise Unsupported(f"{keyword!r} cannot be {argument!r}")
+        bound = exact(argument)
+        measure: Callable[[Any], Any] = exact if kinds is NUMBERS else len
+        return lambda value: type(value) not in kinds or holds(measure(value), bound)
+    if keyword == "uniqueItems":
+        return lambda value: type(value) is not list or len(set(map(identity, value))) == len(value)
+    if keyword in ("enum", "const"):
+        options = argument if keyword == "enum" else [argument]
+        if not isinstance(options, list):
+            raise Unsupported(f"'enum' must be a list, not {argument!r}")
+        allowed = frozenset(map(identity, options))
+        return lambda value: identity(value) in allowed
+    matches = regex(argument).search if keyword == "pattern" else _format_test(argument)
+    return lambda value: type(value) is not str or matches(value)
+
+
+def regex(pattern: str) -> re.Pattern[str]:
+    """Compile a schema's pattern. Python's `$` would let a final newline through, and it names groups its own way."""
+    spelling = {"(?<": "(?P<"} if pattern.startswith("(?m") else {"(?<": "(?P<", "$": r"\Z"}
+    tokens = r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\$|\(\?<(?![=!])"
+    try:
+        return re.compile(re.sub(tokens, lambda token: spelling.get(token[0], token[0]), pattern))
+    except re.error as error:
+        raise Unsupported(f"Python cannot check the pattern {pattern!r} ({error})") from None
+
+
+def _is_multiple(value: int | Decimal, step: int | Decimal) -> bool:
+    (a, b), (c, d) = value.as_integer_ratio(), step.as_integer_ratio()
+    return (a * d) % (b * c) == 0
+
+
+def _format_test(name: str) -> Test:
+    if name in _FORMAT_PATTERNS:
+        return re.compile(_FORMAT_PATTERNS[name]).fullmatch
+    read: Callable[[str], object]
+    if name in ("ipv4", "ipv6"):
+        import ipaddress
+
+        read = ipaddress.IPv4Address if name == "ipv4" else ipaddress.IPv6Address
+    else:
+        read = reader(next(kind for kind, known in FORMAT_OF.items() if known == name))
+
+    def test(text: str) -> bool:
+        try:
+            read(text)
+        except (ValueError, msgspec.ValidationError):
+            return False
+        return True
+
+    return test
+
+
+def reader(kind: type) -> Callable[[str], Any]:
+    return lambda text: msgspec.convert(text, kind)
+
+
+def applies_to(keyword: str, json_type: str | None) -> bool:
+    if json_type is None or keyword in ("enum", "const"):
+        return True
+    kinds = _BOUNDS[keyword][0] if keyword in _BOUNDS else (list,) if keyword == "uniqueItems" else (str,)
+    return json_type in (JSON_TYPES[kind] for kind in kinds)

@@ -1,0 +1,160 @@
+"""What `Annotated` metadata asks for. msgspec, Pydantic and annotated-types share their names for constraints."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+
+from msgspec import NODEFAULT, Meta, Struct
+
+from trimtab.schema.jsontext import InvalidValue, plain, read_number, require_json
+from trimtab.schema.keywords import NUMBERS, phrase
+from trimtab.schema.tree import Hook, Node, Unsupported
+from trimtab.schema.validator import compile_schema
+
+_COMPARISONS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+NUMERIC = {**_COMPARISONS, "multiple_of": "multipleOf"}
+_KEYWORDS = {
+    "integer": NUMERIC,
+    "number": NUMERIC,
+    "string": {"min_length": "minLength", "max_length": "maxLength", "pattern": "pattern"},
+    "array": {"min_length": "minItems", "max_length": "maxItems"},
+    "object": {"min_length": "minProperties", "max_length": "maxProperties"},
+}
+
+
+class Notes(Struct):
+    limits: dict[str, Any] = {}
+    keywords: Node = {}
+    """The description, examples and extra schema."""
+    predicates: list[Callable[[Any], object]] = []
+    needs_pydantic: bool = False
+    constraining: list[Any] = []
+    """The metadata behind the three fields above, to hand to Pydantic."""
+
+
+def package_of(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def is_pydantic_field(value: Any) -> bool:
+    return hasattr(value, "is_required") and any(
+        (base.__module__, base.__name__) == ("pydantic.fields", "FieldInfo") for base in type(value).__mro__
+    )
+
+
+def read_notes(metadata: tuple[Any, ...]) -> Notes:
+    """Later metadata wins. What belongs to other libraries is ignored, as `Annotated` intends."""
+    notes = Notes()
+    for item in _flatten(metadata):
+        if isinstance(text := getattr(item, "documentation", item), str):
+            notes.keywords["description"] = text
+        elif isinstance(item, Meta) or is_pydantic_field(item):
+            extra = item.extra_json_schema if isinstance(item, Meta) else item.json_schema_extra
+            found = {"description": item.description, "examples": as_json(item.examples)}
+            notes.keywords |= {key: value for key, value in found.items() if value not in (None, NODEFAULT)}
+            notes.keywords |= extra if isinstance(extra, dict) else {}
+        elif package_of(item) == "pydantic" or hasattr(item, "__get_pydantic_core_schema__"):
+            notes.needs_pydantic = True
+            notes.constraining.append(item)
+        elif package_of(item) == "annotated_types":
+            notes.constraining.append(item)
+            if hasattr(item, "func"):
+                notes.predicates.append(item.func)
+        if package_of(item) in ("msgspec", "annotated_types"):
+            for name in (*NUMERIC, "min_length", "max_length", "pattern"):
+                if (limit := getattr(item, name, None)) is not None:
+                    notes.limits[name] = limit
+            if isinstance(item, Meta) and item.tz is not None:
+                notes.limits["tz"] = item.tz
+            elif type(item).__name__ == "Timezone":
+                notes.limits["tz"] = item.tz is not None
+    return notes
+
+
+def _flatten(metadata: Any) -> Iterator[Any]:
+    for item in metadata:
+        if is_pydantic_field(item):
+            yield item
+            yield from _flatten(item.metadata)
+        elif package_of(item) == "annotated_types" and hasattr(item, "__iter__"):
+            yield from _flatten(item)
+        else:
+            yield item
+
+
+def limited(node: Node, limits: dict[str, Any]) -> Node:
+    """State each limit in the schema. One that JSON Schema has no word for is checked on the built value."""
+    for name, limit in limits.items():
+        keyword = _KEYWORDS.get(node.get("type", ""), {}).get(name)
+        if keyword in NUMERIC.values():
+            if type(limit) not in NUMBERS:
+                raise Unsupported(f"the constraint {name}={limit!r} is not a number")
+            if math.isfinite(limit):
+                node = {**node, keyword: float(limit) if isinstance(limit, Decimal) else limit}
+        elif keyword:
+            node = {**node, keyword: limit}
+        elif name in _COMPARISONS and "format" in node:
+            node = requiring(node, _comparison(name, limit), phrase(_COMPARISONS[name], limit))
+        elif name == "tz":
+            demand = "have a UTC offset" if limit else "have no UTC offset"
+            node = requiring(node, _has_zone if limit else lambda value: not _has_zone(value), demand)
+        else:
+            raise Unsupported(f"the constraint {name}={limit!r} does not apply to it")
+    return node
+
+
+def _comparison(name: str, limit: Any) -> Callable[[Any], object]:
+    return lambda value: getattr(operator, name)(value, limit)
+
+
+def _has_zone(value: Any) -> bool:
+    return value.tzinfo is not None
+
+
+def requiring(node: Node, test: Callable[[Any], object], demand: str | None) -> Node:
+    build = node.get(Hook.BUILD, None if node else plain)
+
+    def checked(value: Any) -> Any:
+        value = build(value) if build else value
+        if not test(value):
+            raise InvalidValue(f"must {demand}")
+        return value
+
+    return {**node, Hook.BUILD: checked}
+
+
+def decimal_node(limits: dict[str, Any], build: Callable[[Decimal], Any] = Decimal) -> Node:
+    """A number or a numeric string, since models write amounts both ways. Neither passes through a float."""
+    number = limited({"type": "number", Hook.BUILD: lambda value: build(Decimal(value))}, limits)
+    read = compile_schema(number)
+    text = {
+        "type": "string",
+        "pattern": r"^-?[0-9]+(\.[0-9]+)?$",
+        Hook.BUILD: lambda value: read(read_number(value)),
+    }
+    return {"anyOf": [number, text]}
+
+
+def as_json(value: Any) -> Any:
+    """A default or an enum's value as JSON, or NODEFAULT if it is not JSON as it stands."""
+
+    def convert(part: Any) -> Any:
+        if isinstance(part, Enum):
+            return convert(part.value)
+        if type(part) in (list, tuple):
+            return [convert(item) for item in part]
+        if type(part) is dict:
+            return {key: convert(item) for key, item in part.items()}
+        if isinstance(part, Decimal):
+            raise InvalidValue("a Decimal is not JSON")
+        return part
+
+    try:
+        converted = convert(value)
+        require_json(converted)
+    except (InvalidValue, RecursionError):
+        return NODEFAULT
+    return converted

@@ -1,0 +1,98 @@
+"""Types that Pydantic defines. This module is imported only once a user's annotation holds one.
+
+Pydantic gives the schema and builds the value, so its aliases and validators work as they do anywhere.
+The value is checked against that schema first, because Pydantic alone would take "3" or true for an int.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import NODEFAULT
+from pydantic import TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+
+from trimtab.schema.jsontext import InvalidValue, clip, dump
+from trimtab.schema.keywords import regex
+from trimtab.schema.notes import NUMERIC, as_json, decimal_node
+from trimtab.schema.tree import Hook, Node, Unsupported, inlined, map_children, without
+from trimtab.schema.validator import compile_schema
+
+_DECIMAL = "x-decimal"
+
+
+class _Generator(GenerateJsonSchema):
+    """Holds Pydantic's types to the same rules as any other."""
+
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default", "skipped-discriminator"}
+
+    def decimal_schema(self, schema: Any) -> Node:
+        limits = {keyword: schema[name] for name, keyword in NUMERIC.items() if schema.get(name) is not None}
+        return {"type": "number", _DECIMAL: True, **{key: float(limit) for key, limit in limits.items()}}
+
+    def tuple_schema(self, schema: Any) -> Node:
+        node = super().tuple_schema(schema)
+        items = node.get("prefixItems")
+        if not items:
+            return node
+        if any(item != items[0] for item in items):
+            raise Unsupported("it holds a tuple that mixes types by position; use a nested model")
+        return {**without(node, "prefixItems"), "items": items[0]}
+
+    def dict_schema(self, schema: Any) -> Node:
+        keys = self.resolve_ref_schema(self.generate_inner(schema.get("keys_schema", {"type": "any"})))
+        if keys.get("type", "string") != "string":
+            raise Unsupported("it holds a dict whose keys are not strings")
+        return super().dict_schema(schema)
+
+
+def pydantic_node(kind: Any, metadata: list[Any]) -> tuple[Node, int]:
+    """The node, and how many nodes it holds."""
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(Annotated[kind, *metadata] if metadata else kind)
+        schema = inlined(adapter.json_schema(schema_generator=_Generator))
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Unsupported(f"Pydantic cannot describe it ({str(error).partition(chr(10))[0]})") from error
+    size = 0
+
+    def tidy(node: Node, *, for_checking: bool) -> Node:
+        nonlocal size
+        size += for_checking
+        node = map_children(
+            without(node, "title", "discriminator"), lambda n: tidy(n, for_checking=for_checking)
+        )
+        if "oneOf" in node:
+            node["anyOf"] = node.pop("oneOf")
+        if "const" in node:
+            node["enum"] = [node.pop("const")]
+        if "properties" in node:
+            node.setdefault("additionalProperties", False)
+        if as_json(node.get("default")) is NODEFAULT:
+            del node["default"]
+        if for_checking and not _can_check(node):
+            node = without(node, "pattern", "patternProperties")  # Pydantic's own engine checks it.
+        if node.pop(_DECIMAL, False):
+            # Pydantic reads a JSON number through a float, and a string exactly.
+            limits = {name: node.pop(keyword) for name, keyword in NUMERIC.items() if keyword in node}
+            return without(node, "type") | decimal_node(limits, str)
+        return node
+
+    def build(value: Any) -> Any:
+        try:
+            return adapter.validate_json(dump(value))
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+            raise InvalidValue(clip(first["msg"], 500), first["loc"]) from error
+
+    check = compile_schema(tidy(schema, for_checking=True), null_is_absent=True)
+    convert = compile_schema({Hook.BUILD: build})
+    return {**tidy(schema, for_checking=False), Hook.DECODE: lambda value: convert(check(value))}, size
+
+
+def _can_check(node: Node) -> bool:
+    try:
+        for pattern in (node.get("pattern", ""), *node.get("patternProperties", ())):
+            regex(pattern)
+    except Unsupported:
+        return False
+    return True

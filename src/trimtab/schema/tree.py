@@ -1,0 +1,115 @@
+"""Walking a JSON Schema: its subschemas, its references, and the hooks that typed nodes carry."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+from trimtab.core.request import JsonSchema
+
+MAX_NODES = 10_000
+MAX_NESTING = 50
+TOO_LARGE = f"its schema has over {MAX_NODES} parts once nested types are written out in place"
+
+Node = dict[Any, Any]
+"""A JSON Schema that may also have `Hook` keys."""
+
+
+class Hook(Enum):
+    BUILD = "a function from the checked value to the Python value"
+    DECODE = "a function that both checks and builds, in place of the node's keywords"
+    ADDED_NULL = "the properties for which projection made null stand for absence"
+
+
+class Unsupported(Exception):
+    """Why a type or schema cannot be used. Whoever catches it knows whose it is, and says so."""
+
+
+_ONE = {
+    "items",
+    "additionalItems",
+    "additionalProperties",
+    "propertyNames",
+    "contains",
+    "not",
+    "if",
+    "then",
+    "else",
+}
+_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems", "items"}
+_MAPS = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
+
+
+def map_children(node: Node, change: Callable[[Node], Any]) -> Node:
+    """A copy with `change` applied to each direct subschema, and never to data such as a default."""
+
+    def visit(child: Any) -> Any:
+        return change(child) if isinstance(child, dict) else child
+
+    copy = dict(node)
+    for key, value in node.items():
+        if key in _LISTS and isinstance(value, list):
+            copy[key] = [visit(child) for child in value]
+        elif key in _MAPS and isinstance(value, dict):
+            copy[key] = {name: visit(child) for name, child in value.items()}
+        elif key in _ONE:
+            copy[key] = visit(value)
+    return copy
+
+
+def without(node: Node, *keys: Any) -> Node:
+    return {key: value for key, value in node.items() if key not in keys}
+
+
+def published(node: Node) -> JsonSchema:
+    """The schema as a model sees it."""
+    return map_children({key: value for key, value in node.items() if type(key) is not Hook}, published)
+
+
+def follow(root: Node, ref: str) -> Any:
+    """The target of a `$ref`. Nothing is ever fetched."""
+    if ref != "#" and not ref.startswith("#/"):
+        raise Unsupported(
+            f"the reference {ref!r} does not start with '#/', so is not a path inside the schema"
+        )
+    pointer = ref
+    if "%" in ref:
+        from urllib.parse import unquote
+
+        pointer = unquote(ref)
+    target: Any = root
+    try:
+        for step in pointer.split("/")[1:]:
+            target = target[
+                int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
+            ]
+    except (LookupError, TypeError, ValueError):
+        raise Unsupported(f"the reference {ref!r} points at nothing") from None
+    return target
+
+
+def cycle(names: list[str]) -> Unsupported:
+    return Unsupported(f"it contains itself ({' -> '.join(names)}), so cannot be written out in place")
+
+
+def inlined(root: Node) -> Node:
+    """The same schema with every `$ref` replaced by its target."""
+    count = 0
+
+    def visit(node: Node, trail: tuple[str, ...]) -> Node:
+        nonlocal count
+        count += 1
+        if count > MAX_NODES:
+            raise Unsupported(TOO_LARGE)
+        own = map_children(without(node, "$ref", "$defs", "definitions"), lambda child: visit(child, trail))
+        if (ref := node.get("$ref")) is None:
+            return own
+        if ref in trail:
+            raise cycle([step.rpartition("/")[2] for step in (*trail[trail.index(ref) :], ref)])
+        target = follow(root, ref)
+        if not isinstance(target, dict):
+            return own if target else {"not": {}}
+        target = visit(target, (*trail, ref))
+        clash = (own.keys() & target.keys()) - {"description", "title", "default"}
+        return {**own, "allOf": [target, *own.get("allOf", ())]} if clash else {**target, **own}
+
+    return visit(root, ())

@@ -1,0 +1,328 @@
+"""Compiles a JSON Schema into one function that checks a parsed value and returns what it stands for."""
+
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, NoReturn
+
+from trimtab.core.errors import ToolError
+from trimtab.schema.jsontext import JSON_TYPES, TOO_DEEP, InvalidValue, clip, plain, show
+from trimtab.schema.keywords import CONSTRAINTS, phrase, regex, test_for
+from trimtab.schema.tree import Hook, Node, Unsupported, follow
+
+Check = Callable[[Any], Any]
+
+_NOUNS = {
+    "null": "null",
+    "boolean": "true or false",
+    "integer": "an integer",
+    "number": "a number",
+    "string": "a string",
+    "array": "an array",
+    "object": "an object",
+}
+_OBJECT = {"properties", "required", "additionalProperties", "patternProperties", "propertyNames"}
+_ARRAY = {"items", "prefixItems"}
+_DEPENDENT = ("dependentRequired", "dependentSchemas", "dependencies")
+_UNCHECKABLE = {"unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef"}
+_RARE = {"allOf", "not", "if", "contains", *_DEPENDENT, *_UNCHECKABLE}
+
+
+def compile_schema(schema: Any, *, null_is_absent: bool = False, root: Node | None = None) -> Check:
+    """With `null_is_absent`, null for an optional property that cannot be null reads as if it were left out."""
+    try:
+        check = _Compiler(root or schema, null_is_absent).compile(schema)
+    except (TypeError, AttributeError, RecursionError) as error:
+        raise Unsupported(f"it is not a valid JSON Schema ({error})") from error
+
+    def guarded(value: Any) -> Any:
+        try:
+            return check(value)
+        except RecursionError:
+            raise InvalidValue(TOO_DEEP) from None
+
+    return guarded
+
+
+def passes(check: Check, value: Any) -> bool:
+    try:
+        check(value)
+    except InvalidValue:
+        return False
+    return True
+
+
+def type_names(node: Any) -> list[str]:
+    """The JSON types that a node declares; none if it leaves that open."""
+    declared = node.get("type", []) if isinstance(node, dict) else []
+    names = [declared] if isinstance(declared, str) else list(declared)
+    for name in names:
+        if name not in _NOUNS:
+            raise Unsupported(f"{name!r} is not a JSON Schema type; those are {', '.join(_NOUNS)}")
+    return names
+
+
+def is_tag(node: Any) -> bool:
+    """Whether a property has one possible value, as the tag of a union's member does."""
+    return isinstance(node, dict) and ("const" in node or len(node.get("enum", ())) == 1)
+
+
+def _wrong_type(names: list[str], value: Any) -> InvalidValue:
+    return InvalidValue(f"expected {' or '.join(_NOUNS[name] for name in names)}, got {show(value)}")
+
+
+def _refuse(value: Any) -> NoReturn:
+    raise InvalidValue("no value is allowed here")
+
+
+def _rejection(error: Exception) -> InvalidValue:
+    """A validator's complaint is for the model. The text of any other exception may hold secrets."""
+    if isinstance(error, ValueError | AssertionError | ToolError) and str(error):
+        return InvalidValue(clip(str(error), 500))
+    return InvalidValue(f"the value was not accepted ({type(error).__name__})")
+
+
+class _Compiler:
+    def __init__(self, root: Node, null_is_absent: bool) -> None:
+        self.root = root
+        self.null_is_absent = null_is_absent
+        self.refs: dict[str, Check] = {}
+
+    def compile(self, node: Any) -> Check:
+        if isinstance(node, bool):
+            return plain if node else _refuse
+        if not isinstance(node, dict):
+            raise Unsupported(f"{node!r} stands where a schema should be")
+        if Hook.DECODE in node:
+            decode: Check = node[Hook.DECODE]
+            return decode
+        names = type_names(node)
+        kinds = {kind for kind, name in JSON_TYPES.items() if name in names or not names}
+        if "number" in names:
+            kinds.add(int)
+        rules = self.constraints(node) + self.conditions(node)
+        build = node.get(Hook.BUILD)
+        # Each reader checks the parts of the value. A typed node has one at most, which also builds those parts.
+        readers = self.readers(node)
+        read = readers.pop() if readers else None if build else plain
+        rules += readers
+
+        def check(value: Any) -> Any:
+            if type(value) not in kinds:
+                if "integer" not in names or type(value) not in (Decimal, float) or value != int(value):
+                    raise _wrong_type(names, value)
+                value = int(value)
+            for rule in rules:
+                rule(value)
+            if read is not None:
+                value = read(value)
+            if build is None:
+                return value
+            try:
+                return build(value)
+            except InvalidValue:
+                raise
+            except Exception as error:
+                raise _rejection(error) from error
+
+        return check
+
+    def constraints(self, node: Node) -> list[Check]:
+        rules = []
+        for keyword, argument in node.items():
+            if keyword not in CONSTRAINTS:
+                continue
+            if keyword.startswith("exclusive") and isinstance(
+                argument, bool
+            ):  # As draft 4 and OpenAPI 3.0 write it.
+                argument = node.get(keyword.removeprefix("exclusive").lower()) if argument else None
+                if argument is None:
+                    continue
+            if demand := phrase(keyword, argument):
+                rules.append(_rule(test_for(keyword, argument), demand))
+        return rules
+
+    def conditions(self, node: Node) -> list[Check]:
+        """The keywords that only hand-written schemas use."""
+        if _RARE.isdisjoint(node):
+            return []
+        if unknown := _UNCHECKABLE.intersection(node):
+            raise Unsupported(f"the keyword {min(unknown)!r} cannot be checked")
+        rules = [self.compile(part) for part in node.get("allOf", ())]
+        if "not" in node:
+            banned = self.compile(node["not"])
+            rules.append(_rule(lambda value: not passes(banned, value), "not match the schema under 'not'"))
+        if "if" in node:
+            test, then, otherwise = (self.compile(node.get(key, True)) for key in ("if", "then", "else"))
+            rules.append(lambda value: then(value) if passes(test, value) else otherwise(value))
+        if "contains" in node:
+            rules.append(self.contains(node))
+        for keyword in _DEPENDENT:
+            for name, needs in node.get(keyword, {}).items():
+                consequence = {"required": needs} if isinstance(needs, list) else needs
+                rules.append(
+                    self.compile({"if": {"type": "object", "required": [name]}, "then": consequence})
+                )
+        return rules
+
+    def contains(self, node: Node) -> Check:
+        wanted = self.compile(node["contains"])
+        least, most = node.get("minContains", 1), node.get("maxContains", float("inf"))
+        return _rule(
+            lambda value: type(value) is not list or least <= sum(passes(wanted, v) for v in value) <= most,
+            f"have from {least} to {most} items that match the schema under 'contains'",
+        )
+
+    def readers(self, node: Node) -> list[Check]:
+        readers = []
+        if "$ref" in node:
+            readers.append(self.reference(node["$ref"]))
+        if not _OBJECT.isdisjoint(node):
+            readers.append(self.object(node))
+        if not _ARRAY.isdisjoint(node):
+            readers.append(self.array(node))
+        if "anyOf" in node:
+            readers.append(self.union(node["anyOf"], exactly_one=False))
+        if "oneOf" in node:
+            readers.append(self.union(node["oneOf"], exactly_one=True))
+        return readers
+
+    def reference(self, ref: str) -> Check:
+        refs = self.refs
+        if ref not in refs:
+            refs[ref] = _refuse  # Marks it as under way, which ends a recursive schema's compilation.
+            refs[ref] = self.compile(follow(self.root, ref))
+        return lambda value: refs[ref](value)
+
+    def object(self, node: Node) -> Check:
+        properties = node.get("properties", {})
+        fields = {name: self.compile(child) for name, child in properties.items()}
+        required = node.get("required", [])
+        if isinstance(required, bool):  # Draft 3's way to mark a property, which some servers still write.
+            required = []
+        if not isinstance(required, list):
+            raise Unsupported(f"'required' must be a list of names, not {required!r}")
+        patterns = [
+            (regex(key), self.compile(child)) for key, child in node.get("patternProperties", {}).items()
+        ]
+        extra = node.get("additionalProperties", True)
+        read_extra = self.compile(extra)
+        read_key = self.compile(node["propertyNames"]) if "propertyNames" in node else None
+        droppable = fields.keys() - set(required) if self.null_is_absent else ()
+        # Tags go first, so that the wrong member of a union fails before its parts are read.
+        tags = [name for name, child in properties.items() if is_tag(child) and name not in droppable]
+
+        def read_other(key: str, item: Any) -> Any:
+            checks = [check for pattern, check in patterns if pattern.search(key)]
+            if key in fields:
+                checks.append(fields[key])
+            if not checks and extra is False:
+                raise InvalidValue(
+                    f"unknown name; the names here are: {clip(', '.join(fields), 500) or 'none'}"
+                )
+            return [check(item) for check in checks or [read_extra]][-1]
+
+        direct = {} if patterns else fields
+
+        def read(value: Any) -> Any:
+            if type(value) is not dict:
+                return plain(value)
+            result = {}
+            try:
+                for key in tags:
+                    if key in value:
+                        fields[key](value[key])
+                for key, item in value.items():
+                    check = direct.get(key)
+                    try:
+                        item = check(item) if check else read_other(key, item)
+                    except InvalidValue:
+                        if item is None and key in droppable:
+                            continue
+                        raise
+                    result[read_key(key) if read_key else key] = item
+            except InvalidValue as error:
+                error.path = (key, *error.path)
+                raise
+            for key in required:
+                if key not in value:
+                    missing = ", ".join(show(name) for name in required if name not in value)
+                    raise InvalidValue(f"missing required {clip(missing, 500)}")
+            return result
+
+        return read
+
+    def array(self, node: Node) -> Check:
+        first, rest = node.get("prefixItems", []), node.get("items", True)
+        if isinstance(rest, list):  # As drafts before 2020 write a tuple.
+            first, rest = rest, node.get("additionalItems", True)
+        read_first, read_rest = [self.compile(child) for child in first], self.compile(rest)
+
+        def read(value: Any) -> Any:
+            if type(value) is not list:
+                return plain(value)
+            result = []
+            try:
+                for index, item in enumerate(value):
+                    result.append((read_first[index] if index < len(read_first) else read_rest)(item))
+            except InvalidValue as error:
+                error.path = (len(result), *error.path)
+                raise
+            return result
+
+        return read
+
+    def union(self, members: list[Any], *, exactly_one: bool) -> Check:
+        compiled = [(type_names(member), self.compile(member)) for member in members]
+        declared = list(dict.fromkeys(name for names, _ in compiled for name in names))
+        # Only members that could take the value's JSON type are tried, and only their complaints are worth hearing.
+        candidates = {
+            kind: [
+                check
+                for names, check in compiled
+                if not names or name in names or {name, *names} >= {"integer", "number"}
+            ]
+            for kind, name in JSON_TYPES.items()
+        }
+        tags = {
+            (name,)
+            for member in members
+            if isinstance(member, dict)
+            for name, child in member.get("properties", {}).items()
+            if is_tag(child)
+        }
+
+        def read(value: Any) -> Any:
+            results, errors = [], []
+            for check in candidates[type(value)]:
+                try:
+                    results.append(check(value))
+                except InvalidValue as error:
+                    errors.append(error)
+                if results and not exactly_one:
+                    break
+            if len(results) == 1:
+                return results[0]
+            if results:
+                raise InvalidValue("must match exactly one of the alternatives, but matches several")
+            if not errors:
+                raise _wrong_type(declared, value)
+            errors = [error for error in errors if error.path not in tags] or errors
+            if len(errors) == 1:
+                raise errors[0]
+            reasons = "; or ".join(dict.fromkeys(clip(str(error), 200) for error in errors))
+            raise InvalidValue(f"matches none of the alternatives ({clip(reasons, 800)})")
+
+        return read
+
+
+def _rule(test: Callable[[Any], object], demand: str) -> Check:
+    def rule(value: Any) -> None:
+        if not test(value):
+            got = (
+                f"{len(value)}"
+                if isinstance(value, list | dict) and demand.startswith("have at")
+                else show(value)
+            )
+            raise InvalidValue(f"must {demand}, got {got}")
+
+    return rule

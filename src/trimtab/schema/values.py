@@ -1,0 +1,122 @@
+"""Typed answers, hand-written schemas and tool results: the ways that values cross to and from JSON."""
+
+import os
+from collections import deque
+from collections.abc import Mapping, MappingView
+from typing import Any
+
+import msgspec
+
+from trimtab.core.errors import ToolDerivationError
+from trimtab.core.request import JsonSchema
+from trimtab.core.text import well_formed
+from trimtab.schema.jsontext import InvalidValue, parse, require_json
+from trimtab.schema.tree import Unsupported, published
+from trimtab.schema.validator import compile_schema
+
+__all__ = ["InvalidValue", "SchemaValidator", "TypeCodec", "encode_result", "raw_schema"]
+
+
+class TypeCodec:
+    """A type's schema and decoder. A dict in place of a type is a JSON Schema, whose values are plain JSON."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.schema: JsonSchema
+        if isinstance(annotation, dict):
+            validator = SchemaValidator(annotation)
+            self.schema, self._read = validator.schema, validator._read
+            return
+        from trimtab.schema.scopes import Scope, resolve
+        from trimtab.schema.shapes import Shaper, type_name
+
+        try:
+            node = Shaper().shape(resolve(annotation, Scope()))
+            self.schema, self._read = published(node), compile_schema(node, null_is_absent=True)
+        except Unsupported as error:
+            raise ToolDerivationError(
+                f"Cannot derive a schema from {type_name(annotation)}: {error}. "
+                "Change the type, or pass a JSON Schema as a dict in its place."
+            ) from error
+
+    def decode(self, json_text: str | bytes) -> Any:
+        """Raises `InvalidValue`."""
+        return self._read(parse(json_text))
+
+
+class SchemaValidator:
+    """Checks plain JSON values against a hand-written schema."""
+
+    def __init__(self, schema: JsonSchema) -> None:
+        try:
+            self.schema = raw_schema(schema)
+            self._read = compile_schema(self.schema)
+        except Unsupported as error:
+            raise ToolDerivationError(
+                f"Cannot use this JSON Schema: {error}. Change that part of it."
+            ) from error
+
+    def check(self, value: Any) -> None:
+        """Raises `InvalidValue`."""
+        require_json(value)
+        self._read(value)
+
+
+def raw_schema(schema: JsonSchema) -> JsonSchema:
+    """A private copy of a user's schema, as it will read once sent."""
+    try:
+        copy: JsonSchema = msgspec.json.decode(msgspec.json.encode(schema), type=dict)
+    except (TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise Unsupported(f"the schema is not a JSON object ({error})") from error
+    return copy
+
+
+def encode_result(value: Any) -> str:
+    """What a model reads of a tool's return value: a string as it is, and anything else as JSON."""
+    if isinstance(value, str):
+        return well_formed(str.__str__(value))
+    try:
+        try:
+            return _encoder.encode(value).decode()
+        except UnicodeEncodeError:  # Lone surrogates, as in file names that are not UTF-8.
+            return _encoder.encode(_repaired(msgspec.to_builtins(value, enc_hook=_simplify))).decode()
+    except InvalidValue:
+        raise
+    except RecursionError:
+        raise InvalidValue("the result contains itself, or is nested too deeply to be JSON") from None
+    except Exception as error:
+        raise InvalidValue(
+            f"the result, of type {type(value).__name__}, cannot be written as JSON ({type(error).__name__})"
+        ) from error
+
+
+def _simplify(value: Any) -> Any:
+    if isinstance(value, type):
+        raise InvalidValue(f"the class {value.__name__} cannot be written as JSON; return an instance")
+    if hasattr(value, "__pydantic_serializer__"):
+        return value.__pydantic_serializer__.to_python(value, mode="json", by_alias=True)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, deque | range | MappingView):
+        return list(value)  # type: ignore[arg-type]
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars.
+        return value.tolist()
+    for scalar in (str, int, float):
+        if isinstance(value, scalar):
+            return str.__str__(value) if isinstance(value, str) else scalar(value)
+    raise InvalidValue(
+        f"a value of type {type(value).__name__} cannot be written as JSON; "
+        "return a string, JSON values, a dataclass or a model"
+    )
+
+
+def _repaired(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_repaired(key): _repaired(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_repaired(item) for item in value]
+    return well_formed(value) if isinstance(value, str) else value
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_simplify)
