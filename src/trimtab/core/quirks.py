@@ -49,9 +49,14 @@ class Quirks(Struct, frozen=True, kw_only=True):
     """True where a past call's arguments must be a JSON object, though the dialect carries text."""
     result_media: tuple[str, ...] = ()
     """Prefixes of the media types that a tool result may hold. Others follow it as user content."""
-    document_part: Literal["file", "document_url"] = "file"
-    cache_marks: bool = False
-    """True where caching is opt-in, through `cache_control`."""
+    document_part: Literal["file", "file_or_url", "document_url"] = "file"
+    """How Chat carries a document. `file` takes bytes only."""
+    cache_marks: str | None = None
+    """Where caching is opt-in: the prefix of the model ids that need `cache_control`. Empty means all."""
+    encrypted_reasoning: str | None = None
+    """Where Responses reasoning goes back only as ciphertext: a pattern for the model ids that reason."""
+    reports_cost: bool = False
+    """True where usage holds the call's price in US dollars."""
     stream_options: bool = True
     """False where a Chat stream reports usage unasked, and the option is refused."""
     required_choice: Literal["required", "any"] = "required"

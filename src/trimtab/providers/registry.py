@@ -53,10 +53,9 @@ _OPENAI = Quirks(
     unsupported=("stop", "reasoning_budget"),
     min_output_tokens=16,
     result_media=_IMAGES_AND_PDF,
+    encrypted_reasoning=r"(?!.*(gpt-[34]|-chat))",
 )
-_ANTHROPIC = Quirks(
-    json_mode=False, schema_subset="anthropic", result_media=_IMAGES_AND_PDF, cache_marks=True
-)
+_ANTHROPIC = Quirks(json_mode=False, schema_subset="anthropic", result_media=_IMAGES_AND_PDF, cache_marks="")
 _GEMINI = Quirks(schema_subset="gemini", strict_tools=False)
 _CHAT = Quirks(unsupported=("reasoning_budget",))
 _NEWER_CHAT = replace(_CHAT, output_cap_field="max_completion_tokens")
@@ -88,7 +87,7 @@ _ROWS = (
         "https://api.openai.com/v1",
         ("OPENAI_API_KEY",),
         console=_OPENAI_CONSOLE,
-        quirks=replace(_NEWER_CHAT, schema_subset="openai", models_of="openai", reasoning_replay="never"),
+        quirks=replace(_NEWER_CHAT, schema_subset="openai", models_of="openai"),
         checked="recorded traffic",
     ),
     Provider(
@@ -117,7 +116,7 @@ _ROWS = (
         "https://api.x.ai/v1",
         ("XAI_API_KEY",),
         console="https://console.x.ai",
-        quirks=replace(_CHAT, reasoning_replay="never", result_media=_IMAGES),
+        quirks=replace(_CHAT, reasoning_replay="never", result_media=_IMAGES, reports_cost=True),
         checked="recorded traffic",
     ),
     Provider(
@@ -129,7 +128,7 @@ _ROWS = (
             models_of="anthropic",
             grammar="none",
             unsupported=("temperature", "top_p", "stop", "prompt_cache"),
-            cache_marks=False,
+            cache_marks=None,
         ),
         factory="trimtab.providers.claude_code:ClaudeCodeLM",
         models_path=None,
@@ -166,7 +165,13 @@ _ROWS = (
         "https://openrouter.ai/api/v1",
         "OPENROUTER_API_KEY",
         console="https://openrouter.ai/keys",
-        quirks=Quirks(metadata="openrouter", reasoning_style="object", cache_marks=True),
+        quirks=Quirks(
+            metadata="openrouter",
+            reasoning_style="object",
+            document_part="file_or_url",
+            cache_marks="anthropic/",
+            reports_cost=True,
+        ),
         checked="recorded traffic",
     ),
     _preset(
@@ -202,7 +207,9 @@ _ROWS = (
         "https://api.moonshot.ai/v1",
         *_MOONSHOT_KEYS,
         console=_MOONSHOT_CONSOLE,
-        quirks=replace(_NEWER_CHAT, reasoning_style="off_switch", result_media=_IMAGES),
+        quirks=replace(
+            _NEWER_CHAT, reasoning_style="off_switch", reasoning_replay="required", result_media=_IMAGES
+        ),
         checked="recorded traffic",
     ),
     _preset(
@@ -307,7 +314,8 @@ _ROWS = (
         auth="api-key",
         bearer_prefix="eyJ",
         console="https://ai.azure.com",
-        quirks=replace(_OPENAI, models_of="openai"),
+        # A deployment can have any name, so only a telling one is taken to reason.
+        quirks=replace(_OPENAI, models_of="openai", encrypted_reasoning=r"o\d|gpt-[5-9](?!.*-chat)"),
         checked="recorded traffic",
     ),
     _preset(

@@ -1,0 +1,355 @@
+"""Chat Completions replies. A whole reply is read as a stream of one chunk."""
+
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from trimtab.core.events import ReasoningDelta, TextDelta, ToolCallDelta
+from trimtab.core.messages import Origin, Part, Reasoning, Text, ToolCall
+from trimtab.core.quirks import Quirks
+from trimtab.core.request import Request
+from trimtab.core.response import Refusal, Usage
+from trimtab.wire.decoding import Ending, Reported, StreamDecoder, Turn, known
+from trimtab.wire.limits import BadReply, member
+from trimtab.wire.replay import Block
+
+
+class _Function(Struct, gc=False):
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(Struct, gc=False):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+    extra_content: Any = None
+
+
+class _Delta(Struct, gc=False):
+    content: str | list[Any] | dict[str, Any] | None = None
+    tool_calls: list[_Call] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[Any] | None = None
+    refusal: str | None = None
+    extra_content: Any = None
+
+
+class _Choice(Struct, gc=False):
+    index: int | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+    message: _Delta | None = None
+    native_finish_reason: str | None = None
+    error: Any = None
+
+
+class _Details(Struct, frozen=True, gc=False):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    audio_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class _Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    # Other servers' names for the same counts.
+    cached_tokens: int | None = None
+    num_cached_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cost: Any = None
+    cost_details: Any = None
+    is_byok: Any = None
+    cost_in_usd_ticks: Any = None
+
+
+class _Groq(Struct, gc=False):
+    usage: _Usage | None = None
+
+
+class _Chunk(Struct, gc=False):
+    id: str | int | None = None
+    model: str | None = None
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    x_groq: _Groq | None = None
+    error: Any = None
+    detail: Any = None
+    message: Any = None
+
+
+class _OpenCall(Struct):
+    position: int
+    id: str
+    minted: bool
+    name: str
+    pieces: list[str]
+    extra: Any = None
+
+
+_NO_DETAILS = _Details()
+_CUT_UPSTREAM = ("length", "max_tokens", "max_output_tokens", "MAX_TOKENS")
+
+
+class ChatDecoder(StreamDecoder):
+    endings = {
+        **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence", "end_turn"), "stop"),
+        "tool_calls": "tool_calls",
+        "function_call": "tool_calls",
+        "length": "length",
+        "content_filter": "filter",
+        "sensitive": "filter",
+        "model_length": "overflow",
+        "model_context_window_exceeded": "overflow",
+        "network_error": "transient",
+        "insufficient_system_resource": "transient",
+    }
+    decode_whole = decode_event = msgspec.json.Decoder(_Chunk, strict=False).decode
+
+    _whole = False
+    _counts: _Usage | None = None
+    _upstream_reason: str | None = None
+    _reasoning_field: str | None = None
+    _extra: Any = None
+
+    def __init__(self, origin: Origin, request: Request, quirks: Quirks) -> None:
+        super().__init__(origin, request, quirks)
+        self._text: list[str] = []
+        self._thoughts: list[str] = []
+        self._refusal: list[str] = []
+        self._details: list[tuple[Block, list[str]]] = []
+        self._calls: list[_OpenCall] = []
+        self._open: dict[int | str | None, _OpenCall] = {}
+
+    def take_whole(self, body: _Chunk) -> None:
+        self._whole = True
+        if body.choices:
+            choice = body.choices[0]
+            choice.index, choice.delta = 0, choice.message
+            del body.choices[1:]
+        self.take_event(body)
+        if not body.choices or not (body.choices[0].message or self.reason):
+            raise BadReply("it holds no message")
+
+    def take_event(self, event: _Chunk) -> None:
+        if not self.id:
+            self.id, self.model = str(event.id or ""), event.model or self.model
+        if event.usage:
+            self._counts = event.usage
+        elif event.x_groq:
+            self._counts = event.x_groq.usage or self._counts
+        if event.error or not event.choices:
+            if event.error or event.detail or event.message:
+                raise Reported
+            return
+        for choice in event.choices:
+            if choice.index:
+                continue
+            if delta := choice.delta:
+                if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
+                    self._take_reasoning(delta)
+                if content := delta.content:
+                    if type(content) is str:
+                        self._text.append(content)
+                        self.deltas.append(TextDelta(content))
+                    else:
+                        self._take_structured(content)
+                if delta.tool_calls:
+                    for call in delta.tool_calls:
+                        self._take_call(call)
+                if delta.refusal:
+                    self._refusal.append(delta.refusal)
+                if delta.extra_content:
+                    self._extra = delta.extra_content
+            if choice.finish_reason or choice.error:
+                self._take_ending(choice)
+
+    def _take_ending(self, choice: _Choice) -> None:
+        if choice.error:
+            raise Reported(msgspec.json.encode({"error": choice.error}))
+        # Some gateways close every stream with a plain stop, even after another reason.
+        if not self.reason or choice.finish_reason != "stop":
+            self.reason, self._upstream_reason = choice.finish_reason, choice.native_finish_reason
+
+    def take_sentinel(self) -> None:
+        self.done = True
+
+    def _think(self, text: str, field: str) -> None:
+        self._reasoning_field = field
+        self._thoughts.append(text)
+        self.deltas.append(ReasoningDelta(text))
+
+    def _take_reasoning(self, delta: _Delta) -> None:
+        detailed = "".join([self._take_detail(detail) for detail in delta.reasoning_details or ()])
+        if delta.reasoning_content:
+            self._think(delta.reasoning_content, "reasoning_content")
+        elif text := delta.reasoning or detailed:
+            self._think(text, "reasoning")
+
+    def _take_detail(self, detail: Any) -> str:
+        """A detail is streamed in fragments, with its signature last, but must go back as one."""
+        kind = member(detail, "type", str)
+        field = "summary" if kind == "reasoning.summary" else "text"
+        text = member(detail, field, str)
+        last, pieces = self._details[-1] if self._details else ({}, [])
+        same = last.get("type") == kind and last.get("index") == detail.get("index")
+        if same and not self._whole and "data" not in detail and not (text and last.get("signature")):
+            last.update({key: value for key, value in detail.items() if value})
+            pieces.append(text)
+        else:
+            self._details.append((detail, [text]))
+        return text
+
+    def _take_structured(self, content: Any) -> None:
+        # Cloudflare gives a JSON answer already parsed. Mistral gives chunks of text and of thought.
+        if isinstance(content, dict):
+            content = [{"type": "text", "text": msgspec.json.encode(content).decode()}]
+        for chunk in content:
+            if member(chunk, "type", str) in ("thinking", "reasoning"):
+                thoughts = member(chunk, "thinking", list) + member(chunk, "summary", list)
+                if text := "".join([member(thought, "text", str) for thought in thoughts]):
+                    self._think(text, "content")
+            elif text := member(chunk, "text", str):
+                self._text.append(text)
+                self.deltas.append(TextDelta(text))
+
+    def _take_call(self, fragment: _Call) -> None:
+        function = fragment.function or _Function()
+        name, arguments = function.name or "", function.arguments
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else msgspec.json.encode(arguments).decode()
+        call = self._continued(fragment, name, arguments)
+        if call is None:
+            position = len(self._calls)
+            call = _OpenCall(position, fragment.id or self.mint_id(position), not fragment.id, name, [])
+            self._calls.append(call)
+        elif fragment.id and call.minted:
+            call.id, call.minted = fragment.id, False
+        self._open[fragment.index] = self._open[call.id] = self._open[None] = call
+        call.name = call.name or name
+        call.extra = fragment.extra_content or call.extra
+        if arguments:
+            call.pieces.append(arguments)
+        self.deltas.append(ToolCallDelta(call.position, call.id, call.name, arguments))
+
+    def _continued(self, fragment: _Call, name: str, arguments: str) -> _OpenCall | None:
+        """The call that a fragment belongs to. Servers omit indexes and ids, and repeat both."""
+        if self._whole:
+            return None
+        call = self._open.get(fragment.index)
+        if call is None:
+            # A fresh index opens a call, unless the fragment has nothing to open one with.
+            return None if name or fragment.id else self._open[None] if self._calls and arguments else None
+        if fragment.id and fragment.id != call.id and not (call.minted and not (name and call.name)):
+            return self._open.get(fragment.id) if not name else None
+        if name and call.name and (name != call.name or _starts_again(call.pieces, arguments)):
+            return None
+        return call
+
+    def complete(self) -> bool:
+        # A few servers give no reason. Their closing usage count shows that the stream was not cut.
+        return self._whole or bool(self.reason) or (self.done and self._counts is not None)
+
+    def ending(self, usage: Usage) -> Ending | None:
+        if not self.reason:
+            cap = self.request.max_output_tokens
+            return "length" if cap and (usage.output_tokens or 0) >= cap else "stop"
+        # OpenRouter reports `tool_calls` for a call that its host cut short.
+        return "length" if self._upstream_reason in _CUT_UPSTREAM else self.endings.get(self.reason)
+
+    def turn(self) -> Turn:
+        parts: list[Part] = []
+        kept: Block = {}
+        if self._thoughts or self._details:
+            thoughts = "".join(self._thoughts)
+            parts.append(Reasoning(thoughts))
+            kept = self._kept_reasoning(thoughts)
+        if self._text:
+            parts.append(Text("".join(self._text)))
+        if self._calls:
+            parts += [ToolCall(call.id, call.name, "".join(call.pieces)) for call in self._calls]
+            if any(call.extra for call in self._calls):
+                kept["calls"] = [call.extra for call in self._calls]
+        if self._extra:
+            kept["extra_content"] = self._extra
+        if self._refusal:
+            kept["refusal"] = "".join(self._refusal)
+            self.refusal = Refusal("model", kept["refusal"])
+        self.opaque = True
+        return parts, [kept] if kept else None
+
+    def _kept_reasoning(self, thoughts: str) -> Block:
+        details = []
+        for detail, pieces in self._details:
+            field = "summary" if detail.get("type") == "reasoning.summary" else "text"
+            details.append(detail | {field: "".join(pieces)} if any(pieces) else dict(detail))
+        if not details:
+            return {"field": self._reasoning_field}
+        if details[0].get("text") != thoughts:
+            return {"details": details}
+        details[0]["text"] = None
+        return {"field": "details", "details": details}
+
+    def usage(self) -> Usage:
+        counts = self._counts
+        if counts is None:
+            return Usage()
+        if self.quirks.reports_cost:
+            self.cost = _cost(counts)
+        inputs = counts.prompt_tokens_details or _NO_DETAILS
+        outputs = counts.completion_tokens_details or _NO_DETAILS
+        read, written = known(counts.prompt_tokens), known(counts.completion_tokens)
+        if read is not None and written is not None and (counts.total_tokens or 0) > read + written:
+            # Mistral counts audio apart from its input; xAI and Google count reasoning apart from output.
+            apart = (counts.total_tokens or 0) - read - written
+            read, written = (
+                (read + apart, written) if apart == inputs.audio_tokens else (read, written + apart)
+            )
+        cached = _first(
+            inputs.cached_tokens,
+            counts.prompt_cache_hit_tokens,
+            counts.cached_tokens,
+            counts.num_cached_tokens,
+            counts.cache_read_input_tokens,
+        )
+        cache_write = _first(inputs.cache_write_tokens, counts.cache_creation_input_tokens)
+        return Usage(
+            read, written, cached, cache_write, _first(outputs.reasoning_tokens, counts.reasoning_tokens)
+        )
+
+
+def _starts_again(pieces: list[str], arguments: str) -> bool:
+    """Whether a fragment that repeats the name is a second call, which would otherwise give `{..}{..}`."""
+    return (
+        arguments.startswith(('{"', "{}", "{ ", "{\n")) and bool(pieces) and pieces[-1].rstrip().endswith("}")
+    )
+
+
+def _first(*counts: int | None) -> int | None:
+    for count in counts:
+        if count is not None:
+            return known(count)
+    return None
+
+
+def _cost(counts: _Usage) -> Decimal | None:
+    if type(counts.cost_in_usd_ticks) is int:
+        return Decimal(counts.cost_in_usd_ticks).scaleb(-10)
+    charges = [counts.cost]
+    if counts.is_byok:
+        # With the user's own key at the host, OpenRouter's figure is only its fee.
+        details = counts.cost_details
+        charges.append(details.get("upstream_inference_cost") if isinstance(details, dict) else None)
+    if all(type(charge) in (int, float) and charge >= 0 for charge in charges):
+        return sum([Decimal(str(charge)) for charge in charges], Decimal(0))
+    return None

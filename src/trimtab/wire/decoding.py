@@ -1,0 +1,319 @@
+"""What the four reply decoders share: framing, limits, and the verdict on how a reply ended."""
+
+import re
+from abc import ABC, abstractmethod
+from binascii import crc32
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any, ClassVar, Literal
+
+from trimtab.core.errors import ContextOverflowError, ModelError
+from trimtab.core.events import Delta, ReasoningDelta, TextDelta, ToolCallDelta
+from trimtab.core.messages import Message, Origin, Part, Reasoning, Text, ToolCall
+from trimtab.core.quirks import Quirks
+from trimtab.core.request import Request
+from trimtab.core.response import Refusal, Response, Usage
+from trimtab.wire import limits
+from trimtab.wire.limits import MAX_DEPTH, BadReply, parse
+from trimtab.wire.replay import Block, seal
+from trimtab.wire.sse import EventParser
+
+Ending = Literal["stop", "tool_calls", "length", "pause", "filter", "overflow", "transient"]
+Turn = tuple[list[Part], list[Block] | None]
+
+_BOM = b"\xef\xbb\xbf"
+_LEADING = _BOM + b" \t\r\n"
+_TOOL_NAME = r"[a-zA-Z0-9_.:-]{1,128}"  # The widest grammar of the four dialects.
+
+
+class Reported(Exception):
+    """The JSON just read reports a failure. The argument, if any, is the piece of it that does."""
+
+
+class StreamDecoder(ABC):
+    """Reads one reply, whole or in pieces. Any bytes give a `Response` or a `ModelError`.
+
+    A dialect gathers what `take_whole` and `take_event` are given, and hands it over in `turn`.
+    Defaults live on the class, because one of these is made for every call.
+    """
+
+    endings: ClassVar[Mapping[str, Ending]]
+    """What each known stop reason means. Any other is a failure."""
+    decode_whole: Callable[[bytes], Any]
+    decode_event: Callable[[bytes], Any]
+
+    events = 0
+    """Events so far. Comments, which only keep a connection alive, do not count."""
+    done = False
+    """No more bytes are needed: call `finish`."""
+
+    id: str | None = None
+    model: str | None = None
+    reason: str | None = None
+    """The stop reason in the provider's word. A reply is complete only once it has one."""
+    explanation: str | None = None
+    refusal: Refusal | None = None
+    cost: Decimal | None = None
+    opaque = False
+    """See `Sealed.opaque`."""
+
+    _size = 0
+    _parser: EventParser | None = None
+    _ended = False
+    _failure: ModelError | None = None
+
+    def __init__(self, origin: Origin, request: Request, quirks: Quirks) -> None:
+        self.origin = origin
+        self.request = request
+        self.quirks = quirks
+        self.deltas: list[Delta] = []
+        self._unframed = bytearray()
+
+    @abstractmethod
+    def take_whole(self, body: Any) -> None: ...
+
+    @abstractmethod
+    def take_event(self, event: Any) -> None: ...
+
+    @abstractmethod
+    def turn(self) -> Turn:
+        """The parts so far, and the blocks to replay them with, or None if the parts say everything."""
+
+    @abstractmethod
+    def usage(self) -> Usage: ...
+
+    def ending(self, usage: Usage) -> Ending | None:
+        return self.endings.get(self.reason or "")
+
+    def complete(self) -> bool:
+        return self.done
+
+    def take_sentinel(self) -> None:  # noqa: B027
+        """`[DONE]` belongs to Chat, but gateways add it to any dialect."""
+
+    def read_whole(self, body: bytes) -> Response[Any]:
+        if body[:1] == b"{":
+            self._read_json(body)
+        else:
+            self.feed(body)
+        return self.finish()
+
+    def feed(self, data: bytes) -> list[Delta]:
+        """The deltas that these bytes complete. Empty bytes mark the end.
+
+        A failure sets `done` and is raised by `finish`, so that the deltas before it are not lost.
+        """
+        deltas = self.deltas = []
+        if self.done or self._ended:
+            return deltas
+        self._size += len(data)
+        try:
+            if self._size > limits.MAX_REPLY_BYTES:
+                raise limits.too_large("its size", limits.MAX_REPLY_BYTES)
+            if not data:
+                self._end()
+            elif self._parser:
+                self._read_events(self._parser.feed(data))
+            else:
+                self._begin(data)
+        except BadReply as fault:
+            self._fail(self._invalid(str(fault)))
+        return deltas
+
+    def _begin(self, data: bytes) -> None:
+        """Some servers answer with plain JSON when asked for a stream, and the other way round."""
+        if not self._unframed:
+            data = data.lstrip(_LEADING)
+        self._unframed += data
+        if self._unframed[:1] not in (b"", b"{", b"["):
+            del self._unframed[200:]  # Kept only to be quoted, should this be no reply at all.
+            self._parser = EventParser()
+            self._read_events(self._parser.feed(data))
+
+    def _end(self) -> None:
+        self._ended = True
+        if self._parser:
+            try:
+                self._read_events(self._parser.feed(b"\n\n"))
+            except BadReply:
+                pass  # Half an event: the stream was cut, which `finish` reports.
+        elif self._unframed:
+            self._read_json(bytes(self._unframed))
+            if not self._failure:
+                self.deltas[:] = _as_deltas(self.turn()[0])
+
+    def _read_json(self, body: bytes) -> None:
+        self.events += 1
+        try:
+            if len(body) > limits.MAX_REPLY_BYTES:
+                raise limits.too_large("its size", limits.MAX_REPLY_BYTES)
+            self.take_whole(parse(self.decode_whole, body))
+        except Reported as report:
+            self._fail(self._reported(report, body))
+        except BadReply as fault:
+            self._fail(self._invalid(str(fault)))
+        self.done = True
+
+    def _read_events(self, events: list[bytes]) -> None:
+        self.events += len(events)
+        decode, take = self.decode_event, self.take_event
+        try:
+            for data in events:
+                # Too short to be too deep, as nearly all are: this loop is the cost of a stream.
+                try:
+                    event = decode(data) if len(data) <= MAX_DEPTH else parse(decode, data)
+                except ValueError:
+                    self._read_odd_event(data)
+                else:
+                    take(event)
+                if self.done:
+                    return
+        except Reported as report:
+            self._fail(self._reported(report, data))
+
+    def _read_odd_event(self, data: bytes) -> None:
+        if data.strip() == b"[DONE]":
+            self.take_sentinel()
+        elif data.strip():
+            self.take_event(parse(self.decode_event, data))
+
+    def finish(self) -> Response[Any]:
+        """The reply, once `done` is set or the bytes have ended."""
+        if not self.done:
+            self.feed(b"")
+        try:
+            if not self._failure:
+                return self._conclude()
+        except BadReply as fault:
+            self._fail(self._invalid(str(fault)))
+        except ModelError as error:
+            self._fail(error)
+        assert self._failure
+        self._failure.partial = self.partial()
+        raise self._failure
+
+    def partial(self) -> Response[Any] | None:
+        """Whatever has arrived. It is marked as cut, so that its calls are never run."""
+        try:
+            turn, usage = self.turn(), self.usage()
+        except BadReply:
+            return None
+        if not turn[0] and self.reason is None and usage == Usage():
+            return None
+        return self._response(turn, "length", usage)
+
+    def _conclude(self) -> Response[Any]:
+        if not self.complete():
+            raise self._cut()
+        turn, usage = self.turn(), self.usage()
+        ending = self.ending(usage)
+        if ending == "filter" or (self.refusal and ending in ("stop", "length")):
+            self.refusal = self.refusal or Refusal("output", self._stated_reason())
+            return self._response(turn, "refusal", usage)
+        if ending == "length":
+            return self._response(turn, "length", usage)
+        if ending not in ("stop", "tool_calls", "pause"):
+            raise self._stopped(ending)
+        calls = [part for part in turn[0] if type(part) is ToolCall]
+        if calls:
+            self._check_calls(calls)
+        elif ending == "tool_calls" and not turn[0]:
+            raise BadReply("it stopped to call tools, but holds no call")
+        # The calls outrank the reason, which some servers give as a plain stop.
+        return self._response(
+            turn, "pause" if ending == "pause" else "tool_calls" if calls else "stop", usage
+        )
+
+    def _check_calls(self, calls: list[ToolCall]) -> None:
+        seen = set()
+        for call in calls:
+            if call.id in seen:
+                raise BadReply(f"two of its tool calls have the id {call.id!r}")
+            seen.add(call.id)
+            if not re.fullmatch(_TOOL_NAME, call.name) and all(
+                t.name != call.name for t in self.request.tools
+            ):
+                raise BadReply(f"it calls {call.name!r}, which cannot be a tool's name")
+
+    def _response(self, turn: Turn, finish: Any, usage: Usage) -> Response[Any]:
+        parts, blocks = turn
+        origin = self.origin
+        if blocks is not None:
+            origin = Origin(origin.provider, origin.model, origin.dialect, seal(parts, blocks, self.opaque))
+        message = Message("assistant", tuple(parts), origin)
+        return Response(
+            message, finish, usage, self.id or None, self.model or None, self.reason, self.refusal, self.cost
+        )
+
+    def mint_id(self, position: int) -> str:
+        """An id for a call that came without: the same for the same bytes, and valid on every provider."""
+        return f"c{(crc32((self.id or '').encode()) + position) % 2**32:08x}"
+
+    def _fail(self, error: ModelError) -> None:
+        self._failure = error
+        self.done = True
+
+    def _reported(self, report: Reported, body: bytes) -> ModelError:
+        from trimtab.wire.failures import classify
+
+        return classify(200, {}, report.args[0] if report.args else body, provider=self.origin.provider)
+
+    def _stated_reason(self) -> str:
+        reason = _quoted(self.reason or "no reason")
+        return f"{reason} ({_quoted(self.explanation)})" if self.explanation else reason
+
+    def _error(self, message: str, kind: Any, cls: type[ModelError] = ModelError) -> ModelError:
+        provider = self.origin.provider
+        return cls(
+            f"{provider} {message}",
+            kind=kind,
+            delivery="completed" if self.complete() else "maybe_sent",
+            status=200,
+            provider=provider,
+            provider_code=_quoted(self.reason) if self.reason else None,
+        )
+
+    def _invalid(self, fault: str) -> ModelError:
+        error = self._error(
+            f"sent a reply that cannot be used: {_quoted(fault)}. If this keeps happening, check that "
+            f"the base URL is of a server that speaks the {self.origin.dialect} dialect.",
+            "invalid_reply",
+        )
+        error.delivery = "completed"
+        return error
+
+    def _cut(self) -> ModelError:
+        if not self.events and self._unframed[:1] not in (b"", b":", b"d", b"e"):
+            return self._invalid(f"it starts {self._unframed.decode(errors='replace')!r}")
+        return self._error("ended its reply before it was complete. Try again.", "unreachable")
+
+    def _stopped(self, ending: Ending | None) -> ModelError:
+        message = f"stopped without an answer, giving {self._stated_reason()}."
+        if ending == "overflow":
+            advice = "The context window is full: shorten the conversation, or use a model with a larger one."
+            return self._error(f"{message} {advice}", "rejected", ContextOverflowError)
+        kind = "overloaded" if ending == "transient" else "invalid_reply"
+        return self._error(f"{message} Try again; the error's `partial` holds what arrived.", kind)
+
+
+def known(count: int | None) -> int | None:
+    """Some servers write -1 for a count that they do not have."""
+    return None if count is None or count < 0 else count
+
+
+def _quoted(text: str) -> str:
+    from trimtab.wire.failures import quoted
+
+    return quoted(text, 500)
+
+
+def _as_deltas(parts: list[Part]) -> list[Delta]:
+    deltas: list[Delta] = []
+    calls = 0
+    for part in parts:
+        if isinstance(part, ToolCall):
+            deltas.append(ToolCallDelta(calls, part.id, part.name, part.arguments))
+            calls += 1
+        elif isinstance(part, Text | Reasoning) and part.text:
+            deltas.append(TextDelta(part.text) if isinstance(part, Text) else ReasoningDelta(part.text))
+    return deltas

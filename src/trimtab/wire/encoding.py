@@ -1,0 +1,281 @@
+"""What the four request encoders share: the envelope, and the walk over a conversation."""
+
+import sys
+from abc import ABC, abstractmethod
+from binascii import b2a_base64
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+
+from trimtab.core.errors import ModelError
+from trimtab.core.messages import (
+    Attachment,
+    Dialect,
+    Message,
+    Origin,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from trimtab.core.quirks import Quirks
+from trimtab.core.request import FunctionTool, Request
+from trimtab.core.response import Response
+from trimtab.core.text import well_formed
+from trimtab.wire.decoding import StreamDecoder
+from trimtab.wire.limits import check_depth
+from trimtab.wire.replay import Block, blocks_of
+
+Json = dict[str, Any]
+Content = Text | Attachment
+Answer = tuple[ToolCall, ToolResult]
+
+_PARTS_BY_ROLE: dict[str, set[type]] = {
+    "user": {Text, Attachment},
+    "assistant": {Text, Reasoning, ToolCall, Attachment},
+    "tool": {ToolResult},
+}
+_encode = msgspec.json.Encoder().encode
+_decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Envelope(ABC):
+    """A request less its messages, encoded once. Each dialect fills in the abstract methods."""
+
+    dialect: ClassVar[Dialect]
+    history_field: ClassVar[str]
+    decoder_type: ClassVar[type[StreamDecoder]]
+    path: str
+    headers: tuple[tuple[str, str], ...] = ()
+
+    def __init__(self, request: Request, quirks: Quirks, provider: str, stream: bool) -> None:
+        self.request = request
+        self.quirks = quirks
+        self.provider = provider
+        self.stream = stream
+        self._origin = Origin(provider, request.model, self.dialect)
+        # Names a message's encoded form in its __dict__, by all that the form depends on.
+        self._key = sys.intern(f"wire {self.dialect} {provider} {hash(quirks)}")
+        self._answers_key = sys.intern(f"{self._key} answers")
+        fields = self._with_extra(present(self.fields()))
+        opening = dump({**fields, self.history_field: []}).removesuffix(b"]}")
+        self._head = opening + _items(self.preamble())
+
+    @abstractmethod
+    def fields(self) -> Json:
+        """The body without its conversation. Members that are None are left out."""
+
+    def preamble(self) -> list[Json]:
+        """Items that go before the conversation."""
+        return []
+
+    @abstractmethod
+    def user(self, parts: Sequence[Content]) -> list[Json]: ...
+
+    @abstractmethod
+    def assistant(self, turn: Message, blocks: list[Block] | None) -> list[Json]:
+        """`blocks` is this provider's own data for the turn, if it has any."""
+
+    @abstractmethod
+    def results(self, turn: Message, answers: list[Answer]) -> list[Json]:
+        """All the results for one turn, in the order of its calls."""
+
+    def decoder(self) -> StreamDecoder:
+        return self.decoder_type(self._origin, self.request, self.quirks)
+
+    def decode(self, body: bytes) -> Response[Any]:
+        return self.decoder().read_whole(body)
+
+    def encode(self, messages: Sequence[Message]) -> bytes:
+        """The request's body. Each message is encoded once, and keeps that form for as long as it lives."""
+        key = self._key
+        pieces: list[bytes | memoryview] = [self._head]
+        results: list[Part] = []
+        turn = None
+        for message in messages:
+            if message.role == "tool":
+                results += message.parts
+                continue
+            if results:
+                pieces.append(self._answers(turn, results))
+                results = []
+            turn = message
+            if piece := message.__dict__.get(key) or self._piece(message):
+                pieces.append(piece)
+        if results:
+            pieces.append(self._answers(turn, results))
+        if len(pieces) == 1:
+            raise self.refuse("There is no message to send. Pass a prompt, or at least one message.")
+        # Every piece ends in a comma, so that the body is built by one join, with no other copy.
+        pieces[-1:] = memoryview(pieces[-1])[:-1], b"]}"
+        return b"".join(pieces)
+
+    def _piece(self, message: Message) -> bytes:
+        parts: Any = message.parts
+        self._check_parts(message.role, parts)
+        if message.role == "user":
+            items = self.user(parts)
+        else:
+            blocks = blocks_of(message) if self.wrote(message) else None
+            if blocks is None and Attachment in map(type, parts):
+                raise self.refuse("An assistant turn cannot hold an attachment. Put it in a user message.")
+            items = self.assistant(message, blocks)
+        piece = message.__dict__[self._key] = _items(items)
+        return piece
+
+    def _answers(self, turn: Message | None, results: list[Any]) -> bytes:
+        """Results are encoded as a group, however they were listed, and kept on the turn they answer."""
+        known: tuple[list[Part], bytes] | None = turn.__dict__.get(self._answers_key) if turn else None
+        if known and known[0] == results:
+            return known[1]
+        self._check_parts("tool", results)
+        calls = {call.id: (n, call) for n, call in enumerate(turn.tool_calls if turn else ())}
+        stray = [result.call_id for result in results if result.call_id not in calls]
+        if stray or turn is None:
+            raise self.refuse(
+                f"There is a result for call {stray[0]!r}, but the turn before it made no such call. "
+                "Put each result straight after the assistant turn that made its call."
+            )
+        ordered = sorted(results, key=lambda result: calls[result.call_id][0])
+        inside, after = self._split_media(ordered)
+        items = self.results(turn, [(calls[result.call_id][1], result) for result in inside])
+        piece = _items(items + self.user(after) if after else items)
+        turn.__dict__[self._answers_key] = results, piece
+        return piece
+
+    def _split_media(self, results: list[ToolResult]) -> tuple[list[ToolResult], list[Content]]:
+        """Where a result cannot hold an attachment, the model sees it in a user message just after."""
+        inside = []
+        after: list[Content] = []
+        taken = self.quirks.result_media
+        for result in results:
+            if moved := [a for a in result.attachments if not a.media_type.startswith(taken)]:
+                after += Text(f"Attached to the result of tool call {result.call_id}:"), *moved
+                kept = tuple(a for a in result.attachments if a.media_type.startswith(taken))
+                result = msgspec.structs.replace(result, attachments=kept)
+            inside.append(result)
+        return inside, after
+
+    def _check_parts(self, role: str, parts: Sequence[Part]) -> None:
+        allowed = _PARTS_BY_ROLE.get(role)
+        if allowed is None:
+            raise self.refuse(
+                f"A message's role is 'user', 'assistant' or 'tool', not {role!r}. "
+                "Pass instructions as system=."
+            )
+        for part in parts:
+            if type(part) not in allowed:
+                raise self.refuse(
+                    f"A message with role {role!r} cannot hold a {type(part).__name__}. Build it with "
+                    "Message.user(), Message.assistant() or Message.tool_result()."
+                )
+
+    def _with_extra(self, fields: Json) -> Json:
+        extra = self.request.extra
+        if not extra:
+            return fields
+        if self.history_field in extra:
+            raise self.refuse(f"extra cannot set {self.history_field!r}. Pass the conversation as messages.")
+        if isinstance(extra.get("tools"), list | tuple):
+            # A provider's own tools, such as search, must not displace the caller's functions.
+            extra = {**extra, "tools": [*fields.get("tools", ()), *extra["tools"]]}
+        return _merged(fields, extra)
+
+    def wrote(self, turn: Message) -> bool:
+        """Whether the turn's data is this provider's. `fit_history` also tells one model from another."""
+        origin = turn.origin
+        return origin is not None and origin.provider == self.provider and origin.dialect == self.dialect
+
+    def marks_cache(self) -> bool:
+        prefix = self.quirks.cache_marks
+        return self.request.prompt_cache and prefix is not None and self.request.model.startswith(prefix)
+
+    def refuse(self, message: str) -> ModelError:
+        return ModelError(message, kind="invalid_request", provider=self.provider)
+
+    def cannot_send(self, what: str, instead: str = "Leave it out") -> ModelError:
+        return self.refuse(f"{self.provider} cannot be sent {what}. {instead}, or use another provider.")
+
+    def text_of(self, part: Content) -> str | None:
+        """A part's text. A text file counts, since every model reads text and few take such files."""
+        if isinstance(part, Text):
+            return part.text
+        if part.data is None or not part.media_type.startswith(("text/", "application/json")):
+            return None
+        try:
+            text = part.data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise self.refuse(
+                f"The attachment {part.name or part.media_type!r} is not UTF-8 text. Save it as UTF-8."
+            ) from None
+        return f"{part.name}:\n{text}" if part.name else text
+
+
+def present(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def declaration(tool: FunctionTool, schema_field: str) -> Json:
+    # A null description is a 400 at several providers.
+    return present({"name": tool.name, "description": tool.description, schema_field: tool.parameters})
+
+
+def url_of(attachment: Attachment) -> str:
+    if attachment.data is None:
+        return str(attachment.url)
+    return f"data:{attachment.media_type};base64,{b2a_base64(attachment.data, newline=False).decode()}"
+
+
+def file_name(attachment: Attachment) -> str:
+    return attachment.name or f"document.{attachment.media_type.rpartition('/')[2]}"
+
+
+def text_arguments(call: ToolCall) -> str:
+    """Exactly what the model wrote, except that nothing at all, which servers refuse, is `{}`."""
+    return well_formed(call.arguments) if call.arguments.strip() else "{}"
+
+
+def object_arguments(call: ToolCall) -> bytes:
+    """The model's own JSON if it is an object; anything else is wrapped in one."""
+    text = text_arguments(call)
+    data = text.encode()
+    try:
+        check_depth(data)
+        _decode_object(data)
+    except (ValueError, msgspec.DecodeError):
+        return dump({"unparsed_arguments": text})
+    return data
+
+
+def dump(value: Any) -> bytes:
+    try:
+        try:
+            return _encode(value)
+        except UnicodeEncodeError:
+            return _encode(_well_formed(value))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ModelError(
+            f"The request cannot be written as JSON: {error}. Use JSON values in extra= and in schemas.",
+            kind="invalid_request",
+        ) from None
+
+
+def _well_formed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_well_formed(key): _well_formed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_well_formed(item) for item in value]
+    return well_formed(value) if isinstance(value, str) else value
+
+
+def _items(items: list[Json]) -> bytes:
+    return dump(items)[1:-1] + b"," if items else b""
+
+
+def _merged(base: Any, extra: Any) -> Any:
+    if not isinstance(extra, Mapping):
+        return extra
+    base = base if isinstance(base, dict) else {}
+    return base | {key: _merged(base.get(key), value) for key, value in extra.items()}

@@ -1,0 +1,74 @@
+"""Reading a provider's JSON within bounds. Past a limit a reply is refused; below it the cost is linear."""
+
+import re
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+
+MAX_REPLY_BYTES = 256 * 2**20
+"""A whole reply or stream. 128,000 tokens, streamed one to an event, come to about 40 MiB."""
+MAX_EVENT_BYTES = 64 * 2**20
+"""One event of a stream, which may hold a generated image."""
+MAX_DEPTH = 256
+"""Arrays and objects inside one another."""
+
+_T = TypeVar("_T")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_OPENING = _NOT_STRUCTURE + b'"]}'
+_STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+# Escapes are matched from the left, so that an escaped backslash before a `u` is not taken for one.
+_ESCAPE = r"(?i)\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)"
+
+
+class BadReply(ValueError):
+    """Bytes that break the dialect or a limit. The decoder turns this into a `ModelError`."""
+
+
+# Floats stay as they were written, so that what is replayed is what was received.
+any_json: Callable[[bytes], Any] = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
+
+
+def parse(decode: Callable[[bytes], _T], data: bytes) -> _T:
+    if len(data) > MAX_DEPTH:
+        check_depth(data)
+    try:
+        return decode(data)
+    except (ValueError, msgspec.DecodeError):
+        pass
+    try:
+        return decode(_mended(data))
+    except (ValueError, msgspec.DecodeError) as error:
+        raise BadReply(str(error)) from None
+
+
+def _mended(data: bytes) -> bytes:
+    """A model cut off inside a character leaves half of it. That costs the character, not the reply."""
+    text = data.decode("utf-8-sig", "replace")
+    return re.sub(_ESCAPE, lambda escape: "\ufffd" if escape[1] else escape[0], text).encode()
+
+
+def check_depth(data: bytes) -> None:
+    if len(data.translate(None, _NOT_OPENING)) <= MAX_DEPTH:
+        return
+    structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    brackets = b"".join(structure.split(b'"')[::2])
+    if any(map(MAX_DEPTH.__lt__, accumulate(map(_STEP.__getitem__, brackets)))):
+        raise BadReply(f"its JSON is nested more than {MAX_DEPTH} levels deep")
+
+
+def too_large(what: str, limit: int) -> BadReply:
+    return BadReply(f"{what} is over the limit of {limit // 2**20} MiB")
+
+
+def member(block: Any, key: str, kind: type[_T]) -> _T:
+    """A member of an untyped JSON object; empty if it is missing or null."""
+    if type(block) is not dict:
+        raise BadReply(f"expected an object with {key!r}, got {type(block).__name__}")
+    value = block.get(key)
+    if value is None:
+        return kind()
+    if type(value) is not kind:
+        raise BadReply(f"expected {kind.__name__} at {key!r}, got {type(value).__name__}")
+    return value
