@@ -1,0 +1,69 @@
+"""Prompts that a model would not see whole: attachments that it cannot take, and text that its server cuts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trimtab.core.errors import ContextOverflowError, ModelError
+from trimtab.core.messages import Attachment, Message, Text, ToolResult
+from trimtab.core.response import Response
+from trimtab.fit.capabilities import ModelCapabilities
+
+_ADVICE = "Shorten it, or raise the window (for Ollama: OLLAMA_CONTEXT_LENGTH, or num_ctx in the Modelfile)."
+
+
+def check_messages(messages: Sequence[Message], capabilities: ModelCapabilities) -> None:
+    if (taken := capabilities.attachments) is not None:
+        for message in messages:
+            for part in message.parts:
+                if type(part) is Text:
+                    continue
+                if type(part) is Attachment:
+                    _check_attachment(part, taken)
+                elif type(part) is ToolResult:
+                    for attachment in part.attachments:
+                        _check_attachment(attachment, taken)
+    window = capabilities.context_window
+    if capabilities.cuts_prompt and window and (least := _least_tokens(messages)) > window:
+        raise ContextOverflowError(
+            f"The prompt has at least {least} tokens, and the server would cut it to {window}. {_ADVICE}",
+            kind="invalid_request",
+        )
+
+
+def _check_attachment(attachment: Attachment, taken: Sequence[str]) -> None:
+    kind = attachment.media_type.partition("/")[0].lower()
+    if kind != "text" and (kind if kind in ("image", "audio", "video") else "file") not in taken:
+        raise ModelError(
+            f"The model cannot take the {attachment.media_type} attachment {attachment.name or ''}".rstrip()
+            + f": it reads {', '.join(('text', *taken))} only. Choose another model, or leave the attachment out.",
+            kind="invalid_request",
+        )
+
+
+def check_overflow(
+    response: Response[Any], capabilities: ModelCapabilities, messages: Sequence[Message] = ()
+) -> None:
+    """Ollama cuts one long message to fill its window exactly, and drops old turns whole."""
+    read = response.usage.input_tokens
+    if not capabilities.cuts_prompt or not read:
+        return
+    if capabilities.context_window:
+        full = read == capabilities.context_window
+    else:
+        # The window is not known until the model has loaded, but the default ones are powers of two.
+        full = read >= 2048 and read.bit_count() == 1
+    if full or read < _least_tokens(messages):
+        raise ContextOverflowError(
+            f"The server read only {read} tokens of the prompt, so its answer is not to be trusted. {_ADVICE}",
+            kind="rejected",
+            delivery="completed",
+            partial=response,
+        )
+
+
+def _least_tokens(messages: Sequence[Message]) -> int:
+    """A word is at least one token."""
+    parts = [part for message in messages for part in message.parts]
+    texts = [part.text for part in parts if type(part) is Text]
+    texts += [part.content for part in parts if type(part) is ToolResult]
+    return sum(len(text.split()) for text in texts)

@@ -1,0 +1,198 @@
+"""The fitting function: from an intent and a model's capabilities to a request and its adjustments.
+
+It is pure, so a stored intent and stored capabilities give the same request after a restart. Every
+requested setting ends up in the request, or in an adjustment that says what went in its place.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from trimtab.core.errors import ModelError
+from trimtab.core.request import CallSettings, FunctionTool, JsonSchema, Request
+from trimtab.core.response import Adjustment
+from trimtab.fit.capabilities import ModelCapabilities, Record
+from trimtab.fit.draft import CACHES_UNASKED, NEVER_REASONS, Draft
+from trimtab.fit.hosts import listed_extra, route
+from trimtab.fit.intent import OperationIntent
+from trimtab.fit.reasoning import fit_reasoning
+from trimtab.fit.schemas import Projector, choose_grammar, fit_strict_tools, wanted_grammar, write_format
+from trimtab.fit.tools import checked_tools, choose_tool_choice, forces_tool
+from trimtab.providers.registry import Provider
+from trimtab.schema.projection import Projection, needs_wrapper, unwrap, wrap
+
+
+_SETTINGS = frozenset({*CallSettings.__annotations__, "answer", "providers"})
+
+
+def is_deviation(adjustment: Adjustment) -> bool:
+    """Whether a requested setting was changed, which `strict=True` refuses. The rest are notices."""
+    if adjustment.reason == CACHES_UNASKED or (adjustment.requested, adjustment.reason) == (
+        "off",
+        NEVER_REASONS,
+    ):
+        return False
+    return adjustment.requested is not None and adjustment.field.partition(".")[0] in _SETTINGS
+
+
+class Fallback(Record, frozen=True):
+    """What earlier replies to this call have shown."""
+
+    release_schema: bool = False
+    """The tool phase is over, so a held schema goes out in place of the tools."""
+    no_format: bool = False
+    ignore_hosts: tuple[str, ...] = ()
+
+
+class Fitted(Struct, frozen=True, kw_only=True):
+    request: Request
+    """Without messages."""
+    adjustments: tuple[Adjustment, ...]
+    schema_held: bool
+    """The answer was not asked for yet: fit again with `release_schema` once the model stops calling tools."""
+    wrapped: bool
+    guidance: str | None
+    """What follows the caller's system prompt: a schema that the model would not otherwise see."""
+    takes_system: bool
+    answer_projection: Projection | None
+    tool_projections: Mapping[str, Projection]
+
+    def with_system(self, system: str | None) -> Request:
+        """The request with another system prompt. Nothing else that was fitted depends on it."""
+        if self.guidance:
+            system = f"{system}\n\n{self.guidance}" if system else self.guidance
+        if system and not self.takes_system:
+            raise ModelError(
+                f"{self.request.model} takes no system prompt, nor the answer's schema, which goes there. "
+                "Say both in the prompt, or choose another model.",
+                kind="invalid_request",
+            )
+        return replace(self.request, system=system)
+
+    def restore_answer(self, text: str) -> str:
+        """The answer's own JSON: projection undone and wrapper removed."""
+        if self.answer_projection is not None:
+            text = self.answer_projection.restore(text)
+        return unwrap(text) if self.wrapped else text
+
+    def restore_arguments(self, name: str, text: str) -> str:
+        projection = self.tool_projections.get(name)
+        return text if projection is None else projection.restore(text)
+
+
+def fit(
+    intent: OperationIntent,
+    capabilities: ModelCapabilities,
+    row: Provider,
+    model: str,
+    *,
+    system: str | None = None,
+    tools: Sequence[FunctionTool] = (),
+    answer_schema: JsonSchema | None = None,
+    fallback: Fallback = Fallback(),  # noqa: B008 (it is frozen)
+) -> Fitted:
+    """Raises `ModelError` (`invalid_request`) where tools or a pinned host would have to be dropped."""
+    draft = Draft(intent, capabilities, row, model)
+    if capabilities.source == "unknown" and capabilities.parameters is not None:
+        draft.adjust("capabilities", None, "unknown", "no metadata was found, so only core fields are sent")
+    route(draft, fallback.ignore_hosts, bool(tools))
+    tools = checked_tools(draft, tools)
+    conflicts = fit_reasoning(draft, has_tools=bool(tools), forces_tool=forces_tool(draft))
+    _fit_sampling(draft, conflicts)
+    _fit_stop(draft)
+    _fit_prompt_cache(draft)
+
+    wrapped = answer_schema is not None and needs_wrapper(answer_schema)
+    schema = wrap(answer_schema) if answer_schema is not None and wrapped else answer_schema
+    projector = Projector(draft)
+    grammar, projection, why = choose_grammar(draft, schema, projector)
+    if fallback.no_format and grammar != "none":
+        grammar, projection, why = "none", None, "an earlier reply stalled or was rejected under the format"
+
+    choice, choice_reason = choose_tool_choice(draft, tools, conflicts)
+    clash = bool(tools) and grammar != "none" and not _takes_format_with_tools(draft, choice)
+    if tools and intent.tool_choice == "none" and (choice is None or clash):
+        choice, choice_reason = (
+            None,
+            "the tools are left out, which is how this model is kept from calling them",
+        )
+        tools = _withhold(draft, tools, choice_reason)
+    elif clash and fallback.release_schema:
+        choice, choice_reason = None, "the tool phase is over, and the model takes no format beside tools"
+        tools = _withhold(draft, tools, choice_reason)
+    elif clash:
+        grammar, projection, why = "none", None, "the model takes no format beside tools"
+    held = clash and bool(tools) and schema is not None
+    draft.fields["tool_choice"] = choice
+    draft.adjust("tool_choice", intent.tool_choice, choice, choice_reason)
+
+    if held:
+        # It is not shown either: a small model that sees the schema skips its tools and invents an answer.
+        why += ", so the schema is held until the tool phase ends"
+    else:
+        write_format(draft, schema, grammar, projection)
+        why += "; the schema is shown in the system prompt" if schema is not None else ""
+    draft.adjust("grammar", wanted_grammar(draft, schema), grammar, why)
+    tool_projections = fit_strict_tools(draft, tools, projector)
+
+    draft.add_raw(listed_extra(draft))
+    fitted = Fitted(
+        request=Request(model, extra=draft.raw or None, **draft.fields),
+        adjustments=tuple(draft.adjustments),
+        schema_held=held,
+        wrapped=wrapped,
+        guidance=draft.guidance,
+        takes_system="system" not in draft.unsupported,
+        answer_projection=projection,
+        tool_projections=tool_projections,
+    )
+    return replace(fitted, request=fitted.with_system(system))
+
+
+def _takes_format_with_tools(draft: Draft, choice: str | None) -> bool:
+    rule = draft.row.quirks.schema_with_tools and draft.capabilities.schema_with_tools
+    return choice in (None, "auto", "none") if rule == "unforced" else bool(rule)
+
+
+def _withhold(draft: Draft, tools: Sequence[FunctionTool], reason: str) -> list[FunctionTool]:
+    draft.adjust("tools", [tool.name for tool in tools], None, reason)
+    return []
+
+
+def _fit_sampling(draft: Draft, conflicts: Collection[str]) -> None:
+    model = draft.capabilities
+    for name, wanted in (("temperature", draft.intent.temperature), ("top_p", draft.intent.top_p)):
+        if wanted is None:
+            continue
+        sent: float | None = None
+        if name in draft.unsupported:
+            reason = draft.unsupported[name]
+        elif name in conflicts:
+            reason = "the model does not take it while it reasons"
+        elif name == "top_p" and model.one_sampler and draft.fields.get("temperature") is not None:
+            reason = "the model takes temperature or top_p, not both"
+        else:
+            sent = min(wanted, model.max_temperature or wanted)
+            reason = f"the model takes at most {model.max_temperature}"
+        draft.fields[name] = sent
+        draft.adjust(name, wanted, sent, reason)
+
+
+def _fit_stop(draft: Draft) -> None:
+    if wanted := list(draft.intent.stop or ()):
+        most = draft.capabilities.max_stops
+        sent = [] if "stop" in draft.unsupported else wanted[:most]
+        draft.fields["stop"] = tuple(sent)
+        draft.adjust(
+            "stop", wanted, sent or None, draft.unsupported.get("stop", f"the model takes at most {most}")
+        )
+
+
+def _fit_prompt_cache(draft: Draft) -> None:
+    if not draft.intent.prompt_cache:
+        return
+    if draft.row.quirks.cache_marks and "prompt_cache" not in draft.unsupported:
+        draft.fields["prompt_cache"] = True
+    else:
+        draft.adjust("prompt_cache", True, None, CACHES_UNASKED)

@@ -1,0 +1,150 @@
+"""Which of a gateway's hosts get a request, and what that leaves of the model's capabilities."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from trimtab.core.request import Grammar
+from trimtab.fit.capabilities import TOOL_CHOICES, Host, ModelCapabilities
+from trimtab.fit.checked import suggestion
+from trimtab.fit.draft import Draft
+from trimtab.fit.profile import ProviderOrder, ProviderRules
+
+_GRAMMAR_PARAMETERS: dict[Grammar, str] = {"schema": "structured_outputs", "json": "response_format"}
+
+# These address the gateway and not the model, so no model lists them.
+_GATEWAY_FIELDS = frozenset(
+    "cache_control debug image_config max_tokens max_completion_tokens metadata modalities models plugins "
+    "preset prompt_cache_key provider route service_tier session_id stream_options tools trace transforms "
+    "usage user".split()
+)
+
+
+def route(draft: Draft, ignored: Sequence[str], has_tools: bool) -> None:
+    """Write the routing object, and narrow the draft's capabilities to the hosts in it."""
+    wanted = draft.intent.providers or ProviderOrder()
+    if draft.row.quirks.metadata != "openrouter":
+        if any(pin.lower() != draft.row.name for pin in wanted.order or ()):
+            raise draft.refuse(
+                f"cannot be pinned to {', '.join(wanted.order or ())}, as {draft.row.name} has no hosts to "
+                "choose among. In the profile, put `providers` under the models that it is meant for."
+            )
+        _apply_rules(draft, [draft.row.name])
+        return
+
+    hosts = draft.capabilities.hosts
+    for pin in wanted.order or ():
+        if hosts and not _named(hosts, [pin]):
+            choices = suggestion(pin, sorted({host.slug for host in hosts}))
+            raise draft.refuse(f"has no host {pin!r}, which the profile pins. {choices}")
+    if wanted.order and not hosts:
+        draft.adjust("providers", None, list(wanted.order), "no list of hosts could be read to check the pin")
+
+    ignore = _slugs(hosts, ignored)
+    order = _pins_left(wanted, hosts, ignored)
+    routing: dict[str, Any] = {"order": order, "allow_fallbacks": wanted.allow_fallbacks, "ignore": ignore}
+    if routing := {key: value for key, value in routing.items() if value not in (None, [])}:
+        draft.add_raw({"provider": routing})
+    if ignore:
+        draft.adjust("providers", list(wanted.order or ()), routing, "a host rejected what the model wrote")
+
+    pinned = _named(hosts, order)
+    if has_tools and pinned:
+        # The gateway itself passes over a host that has no tools.
+        pinned = [host for host in pinned if "tools" not in host.lacks]
+        if not pinned and wanted.allow_fallbacks is False:
+            raise draft.refuse(f"takes no tools at {', '.join(order)}. Pin another host, or allow fallbacks.")
+    _narrow(draft, pinned)
+    _apply_rules(draft, [draft.row.name, *order, *(name for host in pinned for name in _names(host))])
+
+
+def host_slug(name: str, capabilities: ModelCapabilities) -> str:
+    """The routing slug of the host that an error names, such as `google-vertex` for `Google`."""
+    return _slugs(capabilities.hosts, [name])[0]
+
+
+def listed_extra(draft: Draft) -> dict[str, Any]:
+    """The caller's raw fields, less those that a gateway would ignore in silence."""
+    listed = draft.capabilities.parameters
+    kept = {}
+    for name, value in (draft.intent.extra or {}).items():
+        if listed is None or name in listed or name in _GATEWAY_FIELDS:
+            kept[name] = value
+        else:
+            draft.adjust(f"extra.{name}", value, None, "it is not among the model's listed parameters")
+    return kept
+
+
+def _names(host: Host) -> set[str]:
+    return {host.name.lower(), host.tag.lower(), host.slug.lower()}
+
+
+def _named(hosts: Iterable[Host], names: Iterable[str]) -> list[Host]:
+    lowered = {name.lower() for name in names}
+    return [host for host in hosts if lowered & _names(host)]
+
+
+def _slugs(hosts: Sequence[Host], names: Iterable[str]) -> list[str]:
+    """Routing takes slugs, and a lower-cased name is not always one. A full tag pins one variant."""
+    slugs = []
+    for name in names:
+        found = _named(hosts, [name])
+        slugs += [host.tag if host.tag.lower() == name.lower() else host.slug for host in found] or [name]
+    return list(dict.fromkeys(slugs))
+
+
+def _pins_left(wanted: ProviderOrder, hosts: Sequence[Host], ignored: Sequence[str]) -> list[str]:
+    gone = {slug.lower() for slug in _slugs(hosts, ignored)}
+    pins = _slugs(hosts, wanted.order or ())
+    return [pin for pin in pins if not gone & {pin.lower(), pin.lower().partition("/")[0]}]
+
+
+def _narrow(draft: Draft, pinned: Sequence[Host]) -> None:
+    """Keep what every pinned host takes, so that none is passed over or ignores a setting."""
+    model = draft.capabilities
+    if model.parameters is None:
+        return
+    lacking = {name: host.name for host in pinned for name in host.lacks}
+    listed = tuple(name for name in model.parameters if name not in lacking)
+    for name in ("temperature", "top_p", "stop", "tools", "reasoning"):
+        if name in lacking:
+            draft.unsupported[name] = f"the host {lacking[name]} does not take it"
+        elif name not in listed:
+            known = model.source != "unknown"
+            draft.unsupported[name] = (
+                "the model does not take it" if known else "the model's metadata is unknown"
+            )
+
+    choices = set(model.tool_choices if "tool_choice" in listed else ())
+    choices = choices.intersection(*(host.tool_choices for host in pinned))
+    if model.hosts:
+        choices &= {choice for host in model.hosts for choice in host.tool_choices}
+    limits = [host.max_output_tokens for host in pinned if host.max_output_tokens]
+    # Any host may get an unpinned request, so the schema is written for the one that takes least.
+    subsets = [host.schema_subset for host in pinned or model.hosts if host.schema_subset]
+    draft.capabilities = replace(
+        model,
+        parameters=listed,
+        hosts=tuple(pinned or model.hosts),
+        tool_choices=tuple(choice for choice in TOOL_CHOICES if choice in choices),
+        max_output_tokens=min(limits, default=model.max_output_tokens),
+        grammars=tuple(g for g in model.grammars if _GRAMMAR_PARAMETERS.get(g) in listed),
+        schema_subset=subsets[0] if subsets else model.schema_subset,
+        schema_with_tools=all(host.schema_with_tools for host in pinned) and model.schema_with_tools,
+    )
+
+
+def _apply_rules(draft: Draft, names: Iterable[str]) -> None:
+    lowered = {name.lower() for name in names}
+    found: list[ProviderRules] = [
+        r for name, r in draft.intent.provider_rules.items() if name.lower() in lowered
+    ]
+    for rules in found:
+        model = draft.capabilities
+        if rules.schema_subset:
+            model = replace(model, schema_subset=rules.schema_subset)
+        if draft.intent.operation in rules.json_operations:
+            model = replace(model, grammars=tuple(g for g in model.grammars if g != "schema"))
+            draft.unsupported["schema"] = "the profile says that this provider rejects the operation's schema"
+        draft.capabilities = model

@@ -1,0 +1,47 @@
+"""What a call cost, by the model's listed prices."""
+
+import time
+from decimal import Context, Decimal
+
+from trimtab.core.response import Usage
+from trimtab.fit.capabilities import ModelCapabilities, Price
+
+# Our own context, since a program that handles money may have lowered the thread's precision.
+_EXACT = Context(prec=40)
+_ZERO = Decimal(0)
+
+
+def price(usage: Usage, capabilities: ModelCapabilities, at: float | None = None) -> Decimal | None:
+    """US dollars at Unix time `at`, by default now. None if the price or the usage is unknown."""
+    total, output = usage.input_tokens, usage.output_tokens
+    if total is None or output is None:
+        return None
+    for rates in reversed(capabilities.prices):
+        if _applies(rates, total, at):
+            break
+    else:
+        return None
+    read = usage.cached_input_tokens if rates.cache_read is not None else None
+    written = usage.cache_write_tokens if rates.cache_write is not None else None
+    plain = total - (read or 0) - (written or 0)
+    if plain < 0 or output < 0:
+        return None  # The counts contradict each other.
+    cost = rates.input.fma(plain, rates.output.fma(output, _ZERO, _EXACT), _EXACT)
+    if read and rates.cache_read:
+        cost = rates.cache_read.fma(read, cost, _EXACT)
+    if written and rates.cache_write:
+        cost = rates.cache_write.fma(written, cost, _EXACT)
+    return cost.scaleb(-6, _EXACT)
+
+
+def _applies(rates: Price, input_tokens: int, at: float | None) -> bool:
+    if rates.above and input_tokens <= rates.above:
+        return False
+    if not rates.since and rates.weekday_hours is None:
+        return True
+    now = time.time() if at is None else at
+    if rates.weekday_hours is not None:
+        start, end = rates.weekday_hours
+        if time.gmtime(now).tm_wday > 4 or not start <= now % 86400 / 3600 < end:
+            return False
+    return now >= rates.since

@@ -1,0 +1,93 @@
+"""Settings kept outside the code: by default, by model and by operation."""
+
+import os
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, field
+
+from trimtab.core.errors import ConfigurationError
+from trimtab.core.quirks import SchemaSubset
+from trimtab.core.request import Effort, Grammar
+from trimtab.fit.capabilities import Record, Tokens
+from trimtab.fit.checked import checked
+
+
+class ProviderOrder(Record, frozen=True, kw_only=True):
+    """Which of a gateway's hosts to try, and whether it may go on to others."""
+
+    order: tuple[str, ...] | None = None
+    allow_fallbacks: bool | None = None
+
+
+class ProviderRules(Record, frozen=True, kw_only=True):
+    """What a provider, or a gateway's host, is known to refuse."""
+
+    json_operations: tuple[str, ...] = ()
+    """Operations whose schema it rejects. They go to it in JSON mode."""
+    schema_subset: SchemaSubset | None = None
+
+
+class OperationSettings(Record, frozen=True, kw_only=True):
+    """None means not set here."""
+
+    reasoning: Effort | None = None
+    reasoning_budget: Tokens | None = None
+    max_output_tokens: Tokens | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    stop: tuple[Annotated[str, Meta(min_length=1)], ...] | None = None
+    grammar: Grammar | None = None
+    prompt_cache: bool | None = None
+    extra: dict[str, Any] | None = None
+    providers: ProviderOrder | None = None
+
+
+class ModelSettings(OperationSettings, frozen=True, kw_only=True):
+    operations: dict[str, OperationSettings] = field(default_factory=dict)
+
+
+class Profile(Record, frozen=True, kw_only=True):
+    default: ModelSettings = field(default_factory=ModelSettings)
+    models: dict[str, ModelSettings] = field(default_factory=dict)
+    """By `provider:model`, or by the model's id alone."""
+    providers: dict[str, ProviderRules] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Profile":
+        """Read a TOML file."""
+        import tomllib
+
+        name = os.path.expanduser(path)
+        try:
+            with open(name, encoding="utf-8-sig") as file:
+                return checked(tomllib.loads(file.read()), cls)
+        except OSError as error:
+            raise ConfigurationError(f"Cannot read the profile {name}: {error.strerror}.") from None
+        except UnicodeError:
+            raise ConfigurationError(f"The profile {name} is not UTF-8 text. Save it as UTF-8.") from None
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise ConfigurationError(
+                f"The profile {name} is not valid TOML: {error}. "
+                'Text and model names need straight quotes, as in [models."openai/gpt-5.4"].'
+            ) from None
+        except ValueError as error:
+            raise ConfigurationError(f"In the profile {name}: {error}") from None
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Profile":
+        """Takes the same shape as the file."""
+        try:
+            return checked(data, cls)
+        except ValueError as error:
+            raise ConfigurationError(f"In the profile: {error}") from None
+
+    def layers(self, provider: str, model: str, operation: str | None) -> list[dict[str, Any]]:
+        """The settings that apply to a call, weakest first."""
+        sections = [self.default, self.models.get(model), self.models.get(f"{provider}:{model}")]
+        layers = []
+        for section in filter(None, sections):
+            general = msgspec.to_builtins(section)
+            by_operation = general.pop("operations", {})
+            layers += [general, by_operation.get(operation, {})]
+        return layers

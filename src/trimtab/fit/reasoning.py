@@ -1,0 +1,183 @@
+"""Reasoning as a level, a budget or a switch, and the output cap that it shares."""
+
+from collections.abc import Sequence
+
+from trimtab.core.request import Effort
+from trimtab.fit.capabilities import EFFORTS, Conflict
+from trimtab.fit.draft import NEVER_REASONS, Draft
+
+BUDGETS: dict[Effort, int] = {
+    "minimal": 1024,
+    "low": 2048,
+    "medium": 8192,
+    "high": 16384,
+    "xhigh": 24576,
+    "max": 32768,
+}
+"""What a level stands for, where a model takes only the other form."""
+
+_DEFAULT_CAP = 64_000
+_ROOM_TO_ANSWER = 8192
+
+Choice = Effort | int | bool | None
+"""A level, a budget, True for a bare switch, or None for nothing sent."""
+
+
+def nearest(effort: Effort, levels: Sequence[Effort]) -> Effort:
+    """Downward first, as more reasoning than was asked for costs more. `levels` is in rising order."""
+    lower = [level for level in levels if EFFORTS.index(level) <= EFFORTS.index(effort)]
+    return lower[-1] if lower else levels[0]
+
+
+def fit_reasoning(draft: Draft, *, has_tools: bool, forces_tool: bool) -> set[Conflict]:
+    """Write the reasoning fields and the output cap. Returns what this choice rules out."""
+    intent, model = draft.intent, draft.capabilities
+    cap = _fit_cap(draft)
+    choice, reason = _choose(draft, cap)
+    can_stop = "off" in (model.efforts or ())
+
+    conflicts = _conflicts(draft, choice)
+    if has_tools and "tools" in conflicts:
+        if not can_stop:
+            raise draft.refuse(
+                "takes no tools on this API while it reasons, and it cannot stop reasoning. "
+                "Call it through the provider's Responses API, as in openai:MODEL."
+            )
+        choice, reason = "off", "on this API the model takes tools only with reasoning off"
+    elif has_tools and "tools_if_asked" in conflicts and choice is not None:
+        choice, reason = None, "on this API the model takes no level beside tools"
+    elif forces_tool and "forced_tool" in conflicts and choice is None and can_stop:
+        # The forced call was asked for, and the reasoning was not.
+        choice, reason = "off", "the model can be made to call a tool only with reasoning off"
+
+    budget = choice if type(choice) is int else None
+    _write(draft, choice)
+    _record(draft, choice, reason)
+    if cap is None and draft.row.dialect == "messages" and "max_output_tokens" not in draft.unsupported:
+        cap = _required_cap(model.max_output_tokens, budget)
+    _write_cap(draft, cap)
+    return _conflicts(draft, choice)
+
+
+def _choose(draft: Draft, cap: int | None) -> tuple[Choice, str]:
+    effort, budget, model = draft.intent.reasoning, draft.intent.reasoning_budget, draft.capabilities
+    if effort is None and budget is None:
+        return None, ""
+    if model.efforts == () and not (model.budgets or model.reasons_by_default or model.reasoning_on):
+        return None, NEVER_REASONS
+    if "reasoning" in draft.unsupported:
+        return None, draft.unsupported["reasoning"]
+
+    efforts = EFFORTS if model.efforts is None else model.efforts
+    levels = [level for level in EFFORTS[1:] if level in efforts]
+    budgets = _budgets(draft)
+    if effort == "off":
+        if "off" in efforts:
+            return "off", "reasoning is off"
+        least: Choice = levels[0] if levels else budgets[0] if budgets else None
+        return least, "the model cannot stop reasoning"
+    if budgets and (budget is not None or not levels):
+        return _choose_budget(draft, budget or BUDGETS[effort or "medium"], budgets, cap)
+    if not levels:
+        return (
+            (True, "the model has a switch and no levels")
+            if model.reasoning_on
+            else (None, "the model has no levels")
+        )
+    if effort is None:
+        wanted = [level for level, tokens in BUDGETS.items() if tokens <= (budget or 0)] or [levels[0]]
+        return nearest(wanted[-1], levels), "the model takes a level, not a budget"
+    return nearest(effort, levels), f"the model takes the levels {', '.join(levels)}"
+
+
+def _budgets(draft: Draft) -> tuple[int, int | None] | None:
+    known = draft.capabilities.budgets
+    if known is False or "reasoning_budget" in draft.unsupported:
+        return None
+    # Of a model that nothing is known about, a budget is sent wherever the dialect has a field for one.
+    return known or ((1, None) if draft.row.dialect in ("messages", "gemini") else None)
+
+
+def _choose_budget(
+    draft: Draft, wanted: int, budgets: tuple[int, int | None], cap: int | None
+) -> tuple[Choice, str]:
+    least, most = budgets
+    budget = max(least, min(wanted, most or wanted))
+    reason = f"the model takes a budget from {least}" + (f" to {most}" if most else "")
+    if draft.intent.reasoning_budget is None:
+        reason = "the model takes a budget in tokens, not a level"
+    room = cap or draft.capabilities.max_output_tokens
+    if not draft.capabilities.budget_below_cap or room is None or budget < room:
+        return budget, reason
+    # The cap bounds what the caller pays, so it is the budget that gives way, leaving room to answer.
+    if least < room:
+        return max(
+            least, room - min(room // 2, _ROOM_TO_ANSWER)
+        ), f"a budget must be below the output cap of {room}"
+    return None, f"the least budget, {least}, is not below the output cap of {room}"
+
+
+def _conflicts(draft: Draft, choice: Choice) -> set[Conflict]:
+    model = draft.capabilities
+    if choice == "off" or (choice is None and not model.reasons_by_default):
+        return set()
+    return {*model.not_with_reasoning, *(model.not_with_budget if type(choice) is int else ())}
+
+
+def _write(draft: Draft, choice: Choice) -> None:
+    model = draft.capabilities
+    if choice is True:
+        draft.add_raw(model.reasoning_on or {})
+    elif choice == "off" and model.reasoning_off is not None:
+        draft.add_raw(model.reasoning_off)
+    elif choice is not None:
+        draft.fields["reasoning_budget" if type(choice) is int else "reasoning"] = choice
+
+
+def _record(draft: Draft, choice: Choice, reason: str) -> None:
+    """A setting that went out in the other form has that form as its `sent`, unless both were given."""
+    effort, budget = draft.intent.reasoning, draft.intent.reasoning_budget
+    sent = "on" if choice is True else choice
+    if effort is None or budget is None:
+        draft.adjust("reasoning" if budget is None else "reasoning_budget", budget or effort, sent, reason)
+    elif type(choice) is int and effort != "off":
+        draft.adjust(
+            "reasoning", effort, None, "a level and a budget cannot go together, so the budget is sent"
+        )
+        draft.adjust("reasoning_budget", budget, choice, reason)
+    else:
+        draft.adjust("reasoning", effort, sent, reason)
+        has_level = choice in BUDGETS and effort != "off"
+        draft.adjust(
+            "reasoning_budget", budget, None, "the model takes a level, not a budget" if has_level else reason
+        )
+
+
+def _fit_cap(draft: Draft) -> int | None:
+    wanted, limit = draft.intent.max_output_tokens, draft.capabilities.max_output_tokens
+    least = draft.row.quirks.min_output_tokens
+    if wanted is None:
+        return None
+    if "max_output_tokens" in draft.unsupported:
+        cap, reason = None, draft.unsupported["max_output_tokens"]
+    elif wanted < least:
+        cap, reason = least, f"{draft.row.name} takes no cap below {least}"
+    else:
+        cap, reason = min(wanted, limit or wanted), f"the model writes at most {limit} tokens"
+    draft.adjust("max_output_tokens", wanted, cap, reason)
+    return cap
+
+
+def _required_cap(limit: int | None, budget: int | None) -> int | None:
+    """The Messages API needs a cap. A low one would cut answers short; None leaves the codec's default."""
+    needed = budget + _ROOM_TO_ANSWER if budget else None
+    return min(limit, max(_DEFAULT_CAP, needed or 0)) if limit else needed
+
+
+def _write_cap(draft: Draft, cap: int | None) -> None:
+    listed = draft.capabilities.parameters or ()
+    spellings = [name for name in ("max_tokens", "max_completion_tokens") if name in listed]
+    if cap and spellings and draft.row.quirks.output_cap_field not in spellings:
+        draft.add_raw({spellings[0]: cap})
+    else:
+        draft.fields["max_output_tokens"] = cap

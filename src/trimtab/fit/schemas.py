@@ -1,0 +1,134 @@
+"""The answer's schema and strict tools: enforced as far as the model can, and otherwise shown."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from trimtab.core.request import FunctionTool, Grammar, JsonSchema, OutputFormat
+from trimtab.fit.draft import Draft
+from trimtab.schema.projection import Projection, Unprojectable, project
+
+_SHOWN = "Give your final answer as JSON that matches this JSON Schema, with no other text:\n"
+_JSON_ONLY = "Reply with one JSON object."
+
+
+class Projector:
+    """Projects the schemas of one request, which share the provider's allowance for complexity."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._subset = draft.capabilities.schema_subset or draft.row.quirks.schema_subset
+        self._limits = draft.capabilities.strict_limits
+        self._used = (0, 0, 0)
+
+    def project(self, schema: JsonSchema, *, is_tool: bool) -> Projection | Unprojectable:
+        result = project(schema, self._subset)
+        if self._limits is None or isinstance(result, Unprojectable):
+            return result
+        optionals, unions = _complexity(result.schema)
+        used = (self._used[0] + is_tool, self._used[1] + optionals, self._used[2] + unions)
+        for count, limit, what in zip(
+            used, self._limits, ("strict tools", "optional properties", "unions"), strict=True
+        ):
+            if count > limit:
+                return Unprojectable(f"one request may hold at most {limit} {what}")
+        self._used = used
+        return result
+
+
+def _complexity(schema: JsonSchema) -> tuple[int, int]:
+    optionals = unions = 0
+    pending: list[Any] = [schema]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict):
+            properties = node.get("properties", {})
+            optionals += len(properties.keys() - set(node.get("required", ())))
+            unions += "anyOf" in node or isinstance(node.get("type"), list)
+            pending += [
+                *properties.values(),
+                *node.get("$defs", {}).values(),
+                *node.get("anyOf", ()),
+                node.get("items"),
+            ]
+    return optionals, unions
+
+
+def choose_grammar(
+    draft: Draft, schema: JsonSchema | None, projector: Projector
+) -> tuple[Grammar, Projection | None, str]:
+    """The strongest format that is both wanted and possible, and why it is no stronger."""
+    wanted, quirks, model = wanted_grammar(draft, schema), draft.row.quirks, draft.capabilities
+    reason = ""
+    if wanted == "schema" and schema is not None:
+        if quirks.grammar != "schema":
+            reason = f"{draft.row.name} does not enforce schemas"
+        elif "schema" not in model.grammars:
+            reason = draft.unsupported.get("schema", "the model is not known to enforce schemas")
+        elif isinstance(result := projector.project(schema, is_tool=False), Unprojectable):
+            reason = f"the schema cannot be enforced here: {result.reason}"
+        else:
+            return "schema", result, ""
+    if wanted != "none" and quirks.grammar != "none" and quirks.json_mode and "json" in model.grammars:
+        return "json", None, reason
+    return "none", None, reason or "the model has no JSON mode"
+
+
+def wanted_grammar(draft: Draft, schema: JsonSchema | None) -> Grammar:
+    """With no answer type there is no schema to enforce, whatever a profile says."""
+    asked = draft.intent.grammar or "schema"
+    return "none" if asked == "schema" and schema is None else asked
+
+
+def write_format(
+    draft: Draft, schema: JsonSchema | None, grammar: Grammar, projection: Projection | None
+) -> None:
+    shown = schema
+    if projection is not None:
+        draft.fields["output"] = OutputFormat(projection.schema)
+        if projection.stripped:
+            reason = "the provider cannot enforce these, so they are checked on the reply"
+            draft.adjust("answer", list(projection.stripped), None, reason)
+        model = draft.capabilities
+        may_be_ignored = any("structured_outputs" in host.lacks for host in model.hosts)
+        if draft.row.quirks.schema_is_shown and not may_be_ignored and not projection.stripped:
+            shown = None
+        elif projection.changed_shape:
+            # A model that is shown one shape and held to another stalls on whitespace.
+            shown = projection.schema
+    elif grammar == "json":
+        draft.fields["output"] = OutputFormat()
+        if schema is None and draft.capabilities.json_must_be_named:
+            draft.guidance = _JSON_ONLY
+            draft.adjust("system", None, _JSON_ONLY, "JSON mode is refused unless the prompt names JSON")
+    if shown is not None:
+        draft.guidance = _SHOWN + msgspec.json.encode(shown).decode()
+
+
+def fit_strict_tools(
+    draft: Draft, tools: Sequence[FunctionTool], projector: Projector
+) -> dict[str, Projection]:
+    """Write the tools. One that cannot be strict is still sent, and its arguments are checked locally."""
+    fitted, projections = [], {}
+    possible = draft.row.quirks.strict_tools and "schema" in draft.capabilities.grammars
+    for tool in tools:
+        if tool.strict:
+            result = (
+                projector.project(tool.parameters, is_tool=True)
+                if possible
+                else Unprojectable("the model has no strict tools")
+            )
+            if isinstance(result, Unprojectable):
+                draft.adjust(f"tools.{tool.name}.strict", True, False, result.reason)
+                tool = replace(tool, strict=False)
+            else:
+                if result.stripped:
+                    draft.adjust(
+                        f"tools.{tool.name}", list(result.stripped), None, "the provider cannot enforce these"
+                    )
+                projections[tool.name] = result
+                tool = replace(tool, parameters=result.schema)
+        fitted.append(tool)
+    draft.fields["tools"] = tuple(fitted)
+    return projections

@@ -1,0 +1,64 @@
+"""Asks Ollama and llama.cpp what they are serving. Their own APIs sit beside `/v1`, and vary by build."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from trimtab.fit.capabilities import EFFORTS, ModelCapabilities
+
+Fetch = Callable[[str, bytes], bytes]
+"""From a path at the server's root, and a body to post if any, to the reply."""
+
+
+def describe_ollama(fetch: Fetch, model: str) -> Iterator[ModelCapabilities]:
+    fields: dict[str, Any] = {"cuts_prompt": True}
+    yield msgspec.convert(fields, ModelCapabilities)
+
+    shown = msgspec.json.decode(fetch("/api/show", msgspec.json.encode({"model": model})))
+    fields["source"] = "server"
+    if able := shown.get("capabilities"):
+        fields["attachments"] = [
+            ours for ours, theirs in (("image", "vision"), ("audio", "audio")) if theirs in able
+        ]
+        fields["unsupported"] = [] if "tools" in able else ["tools"]
+        fields["efforts"] = _ollama_efforts(shown.get("thinking") or {}) if "thinking" in able else []
+        fields["reasons_by_default"] = "thinking" in able
+    if shown.get("remote_host"):
+        fields["cuts_prompt"] = False  # Ollama's cloud refuses a long prompt.
+    # `model_info` has the window that the model was trained with, which only bounds the one it is served with.
+    trained = [
+        value for key, value in (shown.get("model_info") or {}).items() if key.endswith(".context_length")
+    ]
+    for line in (shown.get("parameters") or "").splitlines():
+        if line.split()[:1] == ["num_ctx"]:
+            fields["context_window"] = min([int(line.split()[1]), *trained])
+    yield msgspec.convert(fields, ModelCapabilities)
+
+    if "context_window" not in fields:
+        for loaded in msgspec.json.decode(fetch("/api/ps", b""))["models"]:
+            if loaded["name"].lower() in (model.lower(), f"{model.lower()}:latest"):
+                yield msgspec.convert(
+                    fields | {"context_window": loaded["context_length"]}, ModelCapabilities
+                )
+
+
+def _ollama_efforts(thinking: dict[str, Any]) -> list[str]:
+    values = thinking.get("values") or [False]
+    levels: list[str] = [level for level in EFFORTS if level in values]
+    return ["off"] * (False in values) + (levels or ["low", "medium", "high"])
+
+
+def describe_llamacpp(fetch: Fetch, model: str) -> Iterator[ModelCapabilities]:
+    props = msgspec.json.decode(fetch("/props", b""))
+    template = props.get("chat_template_caps") or {}
+    fields = {"source": "server", "context_window": props["default_generation_settings"].get("n_ctx") or None}
+    if (media := props.get("modalities")) is not None:
+        fields["attachments"] = [
+            ours for ours, theirs in (("image", "vision"), ("audio", "audio")) if media.get(theirs)
+        ]
+    if template.get("supports_tools") is False and template.get("supports_tool_calls") is False:
+        fields["unsupported"] = ["tools"]
+    if template.get("supports_reasoning_effort") is False:
+        fields["efforts"] = ["off"]
+    yield msgspec.convert(fields, ModelCapabilities)

@@ -1,0 +1,94 @@
+"""Finds each model's capabilities once: from its server or the bundled table, under the user's overrides."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from trimtab.core.errors import ConfigurationError
+from trimtab.fit import table
+from trimtab.fit.capabilities import ModelCapabilities
+from trimtab.fit.checked import checked
+
+if TYPE_CHECKING:
+    from trimtab.fit.live import Lookup, Lookups
+    from trimtab.providers.lm import ProviderLM
+
+Overrides = Mapping[str, Mapping[str, Any] | ModelCapabilities]
+"""By `provider:model` or model id. A mapping changes the fields that it names; a whole record replaces."""
+
+_NEVER = float("inf")
+
+
+class CapabilitySource:
+    """For one client's providers. Safe to share between threads and event loops."""
+
+    def __init__(
+        self, cache_dir: str | os.PathLike[str] | None = None, overrides: Overrides | None = None
+    ) -> None:
+        self._cache_dir = cache_dir
+        self._overrides = {name: _checked_override(name, value) for name, value in (overrides or {}).items()}
+        self._known: dict[tuple[str, str], ModelCapabilities] = {}
+        self._expiry: dict[int, float] = {}
+        """By the id of each record in `_known`. A time in the record would make equal records differ."""
+        self._lookups: dict[int, Lookups] = {}
+
+    def fresh(self, capabilities: ModelCapabilities) -> bool:
+        """Whether `get` would still return this very object."""
+        return time.time() < self._expiry.get(id(capabilities), 0)
+
+    def get(self, lm: ProviderLM, model: str) -> ModelCapabilities:
+        found = self._find(lm, model)
+        return found if isinstance(found, ModelCapabilities) else found.wait()
+
+    async def aget(self, lm: ProviderLM, model: str) -> ModelCapabilities:
+        found = self._find(lm, model)
+        return found if isinstance(found, ModelCapabilities) else await found.await_()
+
+    def _find(self, lm: ProviderLM, model: str) -> ModelCapabilities | Lookup:
+        row = lm.provider
+        key = row.name, model
+        known = self._known.get(key)
+        if known is not None and self.fresh(known):
+            return known
+        override = self._overrides.get(f"{row.name}:{model}", self._overrides.get(model, {}))
+        if isinstance(override, ModelCapabilities):
+            return self._keep(key, override, {"source": "user"}, _NEVER)
+        # A provider with a factory and no address runs its own server, which a plan must not start.
+        if row.quirks.metadata is None or (row.factory and not row.base_url):
+            return self._keep(
+                key, msgspec.convert(table.look_up(row, model), ModelCapabilities), override, _NEVER
+            )
+
+        from trimtab.fit.live import Lookups
+
+        # A forked child has the parent's locks and none of the threads that would release them.
+        lookups = self._lookups.setdefault(os.getpid(), Lookups(self._cache_dir))
+        return lookups.join(lm, model, lambda found, expires: self._keep(key, found, override, expires))
+
+    def _keep(
+        self, key: tuple[str, str], found: ModelCapabilities, override: dict[str, Any], expires: float
+    ) -> ModelCapabilities:
+        new = replace(found, **override)
+        old = self._known.setdefault(key, new)
+        if old == new:
+            new = old
+        else:
+            self._expiry.pop(id(old), None)
+            self._known[key] = new
+        self._expiry[id(new)] = expires
+        return new
+
+
+def _checked_override(name: str, value: object) -> dict[str, Any] | ModelCapabilities:
+    data = msgspec.to_builtins(dict(value) if isinstance(value, Mapping) else value, enc_hook=repr)
+    try:
+        whole = checked(data, ModelCapabilities)
+    except ValueError as error:
+        raise ConfigurationError(f"In the capabilities of {name!r}: {error}") from None
+    return whole if isinstance(value, ModelCapabilities) else {field: getattr(whole, field) for field in data}

@@ -1,0 +1,67 @@
+"""Tools that a provider would refuse, and how firmly the model can be told to call them."""
+
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from trimtab.core.request import FunctionTool
+from trimtab.fit.checked import suggestion
+from trimtab.fit.draft import Draft
+
+_MODES = ("auto", "none", "required")
+
+
+def checked_tools(draft: Draft, tools: Sequence[FunctionTool]) -> list[FunctionTool]:
+    """A tool that cannot be sent is an error, since the model would answer without it."""
+    names, choice = [tool.name for tool in tools], draft.intent.tool_choice
+    if tools and "tools" in draft.unsupported:
+        raise draft.refuse(
+            f"takes no tools, and was given {', '.join(names)}. Choose a model that calls tools."
+        )
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise draft.refuse(f"was given two tools named {twice!r}. Rename one.")
+    if choice is not None and choice not in (*_MODES, *names):
+        raise draft.refuse(
+            f"was given the unknown tool_choice {choice!r}. {suggestion(choice, (*names, *_MODES))}"
+        )
+    if choice == "required" and not tools:
+        raise draft.refuse("was given tool_choice='required' and no tools. Pass tools=[...].")
+    return [_with_object_root(draft, tool) for tool in tools]
+
+
+def _with_object_root(draft: Draft, tool: FunctionTool) -> FunctionTool:
+    root = tool.parameters
+    refused = not isinstance(root, dict) or root.get("type", "object") != "object"
+    if not refused and draft.row.dialect == "messages":
+        refused = bool(root.keys() & {"anyOf", "oneOf", "allOf"}) or ("$ref" in root and "type" not in root)
+    if refused:
+        raise draft.refuse(
+            f"cannot take the tool {tool.name!r}, whose parameters are not a plain object schema. "
+            'Write them as {"type": "object", "properties": {...}}.'
+        )
+    return tool if "type" in root or "$ref" in root else replace(tool, parameters={"type": "object", **root})
+
+
+def forces_tool(draft: Draft) -> bool:
+    return draft.intent.tool_choice not in (None, "auto", "none")
+
+
+def choose_tool_choice(
+    draft: Draft, tools: Sequence[FunctionTool], conflicts: Collection[str]
+) -> tuple[str | None, str]:
+    wanted = draft.intent.tool_choice
+    taken = set(draft.row.quirks.tool_choices) & set(draft.capabilities.tool_choices)
+    if wanted is None or not tools:
+        return None, "no tools are offered"
+    if "tool_choice" in draft.unsupported:
+        return None, draft.unsupported["tool_choice"]
+    if forces_tool(draft) and "forced_tool" in conflicts:
+        return None, "the model cannot be made to call a tool while it reasons"
+    if (wanted if wanted in _MODES else "named") in taken:
+        return wanted, ""
+    if wanted == "required" and "named" in taken and len(tools) == 1:
+        return tools[0].name, "the model can be made to call only a named tool"
+    if wanted not in _MODES and "required" in taken:
+        return "required", "the model can be made to call a tool, but not a named one"
+    return None, "the model refuses or ignores this choice"
