@@ -1,0 +1,84 @@
+"""What follows a failed attempt: the next model, a wait, a request fitted differently, or the end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from trimtab.client.state import Again, Progress, Target
+from trimtab.core.errors import ModelError
+from trimtab.core.response import Adjustment
+from trimtab.fit import Fallback, Fitted, hosts_left
+
+FIRST_DELAY = 0.5
+LONGEST_BACKOFF = 8.0
+LONGEST_SERVER_DELAY = 60.0
+_REJECTION_PHRASES = ("does not match the expected schema", "failed_generation")
+
+
+def after_failure(
+    error: ModelError, progress: Progress, targets: Sequence[Target], retries: int, jitter: float
+) -> Again | ModelError:
+    """All models draw on one budget, yet moving to a model that has not been tried is always allowed."""
+    if not error.retryable:
+        return error
+    failures = progress.failures + 1
+    if progress.target + 1 < len(targets):
+        failed, following = targets[progress.target : progress.target + 2]
+        cause = error.kind if error.status is None else f"{error.kind}, HTTP {error.status}"
+        moved = Adjustment("model", failed.name, following.name, f"{failed.name} failed: {cause}")
+        fallback = Fallback(release_schema=progress.fallback.release_schema)
+        return Again(
+            Progress(
+                progress.target + 1, failures, fallback, progress.stalled, (*progress.adjustments, moved)
+            )
+        )
+    if failures > retries or (error.retry_after or 0) > LONGEST_SERVER_DELAY:
+        return error
+    if error.retry_after is not None:
+        # Never early, and spread a little, since every caller was told the same delay.
+        delay = error.retry_after * (1 + jitter / 10)
+    else:
+        doublings = min(progress.failures - progress.target, 10)
+        delay = min(FIRST_DELAY * 2**doublings, LONGEST_BACKOFF) * (1 - jitter / 2)
+    return Again(replace(progress, failures=failures), delay)
+
+
+def draw_jitter() -> float:
+    """From 0 to 1. `random` would give equally seeded workers equal delays, and disturb their sequence."""
+    return int.from_bytes(os.urandom(2)) / 0xFFFF
+
+
+def is_rejection(error: ModelError) -> bool:
+    """Whether a host refused what the model wrote under a schema, as against the schema itself."""
+    if error.provider_code == "json_validate_failed":
+        return True
+    return error.provider_code != "tool_use_failed" and any(p in str(error) for p in _REJECTION_PHRASES)
+
+
+def after_rejection(error: ModelError, progress: Progress, fitted: Fitted, target: Target) -> Progress:
+    """Try the other pinned hosts, then no format."""
+    fallback, pins = progress.fallback, target.intent.providers
+    if fitted.hosts and pins and pins.order:
+        named = str(error).partition("Upstream error from ")[2].partition(":")[0]
+        rejecter = named if named and named not in fallback.ignore_hosts else fitted.hosts[0]
+        ignored = (*fallback.ignore_hosts, rejecter)
+        # The count bounds the ladder when the gateway keeps naming hosts that are not pinned.
+        if len(ignored) < len(pins.order) and hosts_left(target.intent, target.capabilities, ignored):
+            return replace(progress, fallback=replace(fallback, ignore_hosts=ignored))
+    return replace(progress, fallback=replace(fallback, ignore_hosts=(), no_format=True))
+
+
+def malformed(error: ModelError) -> ModelError:
+    return ModelError(
+        f"{error.provider} rejected what the model wrote, also when no output format was sent. "
+        f"Simplify the answer type, or use another model. The last rejection: {error}",
+        kind="invalid_reply",
+        delivery=error.delivery,
+        status=error.status,
+        provider=error.provider,
+        provider_code=error.provider_code,
+        partial=error.partial,
+    )

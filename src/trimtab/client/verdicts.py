@@ -1,0 +1,97 @@
+"""What a complete reply means."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from trimtab.core.messages import Message, ToolCall
+from trimtab.core.response import Response
+
+if TYPE_CHECKING:
+    from trimtab.fit import Fitted
+    from trimtab.schema.values import TypeCodec
+
+STALL_LENGTH = 1000
+FENCE = "```"
+
+
+class Refused(Struct, frozen=True):
+    """The model declined, or a content filter stopped it."""
+
+
+class Cut(Struct, frozen=True):
+    """The reply ended before it was complete."""
+
+
+class Paused(Struct, frozen=True):
+    """The provider wants the turn sent back, to go on with it."""
+
+
+class Calls(Struct, frozen=True):
+    arguments: tuple[str, ...]
+    """Each call's arguments, in the shape of its tool's own schema."""
+
+
+class Answered(Struct, frozen=True):
+    json: str
+    """The answer's own JSON, or the plain text when no typed answer was asked for."""
+    value: Any
+
+
+class Invalid(Struct, frozen=True):
+    reason: str
+    """Fit to show to the model."""
+
+
+Verdict = Refused | Cut | Paused | Calls | Answered | Invalid
+_UNFINISHED: dict[str, Verdict] = {"refusal": Refused(), "length": Cut(), "pause": Paused()}
+
+
+def interpret(response: Response[Any], fitted: Fitted, answer: TypeCodec | None) -> Verdict:
+    if response.finish_reason in _UNFINISHED:
+        return _UNFINISHED[response.finish_reason]
+    message = response.message
+    if calls := message.tool_calls:
+        return Calls(tuple([fitted.restore_arguments(call.name, call.arguments) for call in calls]))
+    text = message.text
+    if answer is None:
+        return Answered(text, text)
+    from trimtab.schema.values import InvalidValue
+
+    text = fitted.restore_answer(unfenced(text))
+    try:
+        return Answered(text, answer.decode(text))
+    except InvalidValue as error:
+        return Invalid(str(error))
+
+
+def unfenced(text: str) -> str:
+    """The JSON of a reply that may have put it in one Markdown code block, with or without words around."""
+    text = text.strip()
+    start, end = text.find(FENCE), text.rfind(FENCE)
+    if start == end or text[0] + text[-1] in ("{}", "[]", '""'):
+        return text
+    block = text[start + len(FENCE) : end].strip("`")
+    return (block[4:] if block[:4].lower() == "json" else block).strip()
+
+
+def is_stall(response: Response[Any], fitted: Fitted) -> bool:
+    """A grammar that allows nothing the model wants to write leaves it writing whitespace up to the cap."""
+    if response.finish_reason != "length" or fitted.request.output is None:
+        return False
+    tail = response.text[-STALL_LENGTH:]
+    return len(tail) == STALL_LENGTH and tail.isspace()
+
+
+def without_calls(response: Response[Any]) -> Response[Any]:
+    """Take the calls out of a turn that did not end well, so that no caller's loop can run them."""
+    message = response.message
+    if not message.tool_calls:
+        return response
+    parts = tuple([part for part in message.parts if type(part) is not ToolCall])
+    # The provider's own data would put the calls back when the turn is replayed.
+    origin = message.origin and replace(message.origin, data=None)
+    return replace(response, message=Message(message.role, parts, origin))
