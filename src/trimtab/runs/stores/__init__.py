@@ -6,10 +6,9 @@ import re
 from trimtab.core.errors import ConfigurationError, MissingExtraError
 from trimtab.runs.stores.protocol import Store
 
-# What was surely not meant as a file name. One letter before a colon is a Windows drive.
-_NOT_A_PATH = (
-    r"(?i).*://|[\w+.-]{2,}:/|(postgres\w*|sqlite3?|file)(:|//)|:?memory:|:memory|(.* )?(host|dbname)="
-)
+# What was surely not meant as a file name: a URL, login or libpq string, whole or mistyped.
+_NOT_A_PATH = r"""(?ix) .*:// | [\w+.-]{2,}:/ | (postgres\w*|sqlite3?|file)(:|//) | :?memory: | :memory
+    | .+:[^\\/]*@ | (.*\s)?(host|dbname)="""
 
 
 def open_store(spec: str | os.PathLike[str] | None = None) -> Store:

@@ -4,16 +4,18 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from typing import Unpack
 
 from trimtab.runs.stores import forks
 from trimtab.runs.stores.protocol import (
     Commit,
+    Filters,
     NewRun,
-    Outcome,
     RunInfo,
     Status,
     Summary,
     busy_run,
+    page,
     refusal,
     unknown_run,
 )
@@ -136,33 +138,23 @@ class MemoryStore:
         with self._lock:
             return {run_id: self._runs[run_id].info() for run_id in run_ids if run_id in self._runs}
 
-    def find(
-        self,
-        *,
-        agent: str | None = None,
-        status: Status | None = None,
-        outcome: Outcome | None = None,
-        waiting: bool = False,
-        prefix: str | None = None,
-        parent: str | None = None,
-        updated_before: float | None = None,
-        limit: int | None = None,
-        offset: int = 0,
-    ) -> Sequence[RunInfo]:
+    def find(self, **filters: Unpack[Filters]) -> Sequence[RunInfo]:
         with self._lock:
-            infos = [entry.info() for entry in reversed(self._children.get(parent, {}).values())]
+            infos = [e.info() for e in reversed(self._children.get(filters.get("parent"), {}).values())]
+        before = filters.get("updated_before")
         found = [
             info
             for info in infos
-            if agent in (None, info.agent)
-            and status in (None, info.status)
-            and outcome in (None, info.outcome)
-            and (info.waiting or not waiting)
-            and info.id.startswith(prefix or "")
-            and (updated_before is None or info.updated_at < updated_before)
+            if filters.get("agent") in (None, info.agent)
+            and filters.get("status") in (None, info.status)
+            and filters.get("outcome") in (None, info.outcome)
+            and (info.waiting or not filters.get("waiting"))
+            and info.id.startswith(filters.get("prefix") or "")
+            and (before is None or info.updated_at < before)
         ]
         found.sort(key=lambda info: info.created_at, reverse=True)
-        return found[offset:][:limit]
+        limit, offset = page(filters)
+        return found[offset : offset + limit]
 
     def delete(self, run_ids: Sequence[str]) -> int:
         with self._lock:

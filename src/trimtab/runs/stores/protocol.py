@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypedDict, Unpack
 
 from msgspec import Struct
 
@@ -80,6 +80,26 @@ class Commit(Struct, frozen=True):
     """Give the claim up in the same transaction."""
     wake: str | None = None
     """A run that now has work. If that run was submitted to workers, they must come to hear of it."""
+
+
+class Filters(TypedDict, total=False):
+    """What `Store.find` takes. None is the same as leaving a filter out."""
+
+    agent: str | None
+    status: Status | None
+    outcome: Outcome | None
+    waiting: bool
+    prefix: str | None
+    parent: str | None
+    updated_before: float | None
+    limit: int | None
+    offset: int
+
+
+def page(filters: Filters) -> tuple[int, int]:
+    """The limit and offset, within what every store can count."""
+    limit, most = filters.get("limit"), 2**61
+    return most if limit is None else min(max(limit, 0), most), min(max(filters.get("offset", 0), 0), most)
 
 
 class RunLostError(RunBusyError):
@@ -163,19 +183,7 @@ class Store(Protocol):
     def infos(self, run_ids: Sequence[str]) -> dict[str, RunInfo]:
         """Those of any number of runs that exist."""
 
-    def find(
-        self,
-        *,
-        agent: str | None = None,
-        status: Status | None = None,
-        outcome: Outcome | None = None,
-        waiting: bool = False,
-        prefix: str | None = None,
-        parent: str | None = None,
-        updated_before: float | None = None,
-        limit: int | None = None,
-        offset: int = 0,
-    ) -> Sequence[RunInfo]:
+    def find(self, **filters: Unpack[Filters]) -> Sequence[RunInfo]:
         """Newest first: the children of `parent`, or the runs that have no parent."""
 
     def delete(self, run_ids: Sequence[str]) -> int:

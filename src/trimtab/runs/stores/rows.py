@@ -8,7 +8,7 @@ from zlib import crc32
 
 from trimtab.core.errors import StoreError
 from trimtab.core.text import well_formed
-from trimtab.runs.stores.protocol import NewRun, RunInfo, Summary
+from trimtab.runs.stores.protocol import Filters, NewRun, RunInfo, Summary, page
 
 Row = tuple[Any, ...]
 RUN_COLUMNS = "id, agent, fingerprint, title, parent, events, phase, outcome, waiting, turns, tokens, cost"
@@ -17,6 +17,10 @@ RUN_COLUMNS = "id, agent, fingerprint, title, parent, events, phase, outcome, wa
 def new_claim() -> int:
     """A number that names one claim or process. It is never used again, unlike a process id."""
     return int.from_bytes(os.urandom(8)) >> 2
+
+
+def is_token(text: str) -> bool:
+    return text.isdecimal() and int(text) < 2**62
 
 
 def storable(text: str) -> bool:
@@ -77,11 +81,16 @@ def select_infos(status: str) -> str:
 
 
 def to_infos(rows: Iterable[Row]) -> list[RunInfo]:
-    return [RunInfo(*(*row[:7], None if row[7] is None else Decimal(row[7]), *row[8:])) for row in rows]
+    infos = []
+    for row in rows:
+        fields = list(row)
+        fields[7] = fields[7] and Decimal(fields[7])
+        infos.append(RunInfo(*fields))
+    return infos
 
 
-def find_sql(status: str, mark: str, filters: dict[str, Any]) -> str:
-    """The query for `Store.find`. `mark` formats a name as the driver's placeholder."""
+def find_sql(status: str, mark: str, filters: Filters) -> str:
+    """The query for `Store.find`, or "" if nothing can match. `mark` makes a name a placeholder."""
     if not all(storable(value) for value in filters.values() if isinstance(value, str)):
         return ""
     tests = {
@@ -92,15 +101,15 @@ def find_sql(status: str, mark: str, filters: dict[str, Any]) -> str:
         "prefix": "substr(id, 1, length({0})) = {0}",
         "updated_before": "updated_at < {}",
     }
-    where = [test.format(mark.format(name)) for name, test in tests.items() if filters[name] is not None]
-    if filters["parent"] is None:
+    where = [test.format(mark.format(name)) for name, test in tests.items() if filters.get(name) is not None]
+    if filters.get("parent") is None:
         where.append("parent IS NULL")
-    if filters["waiting"]:
+    if filters.get("waiting"):
         where.append("waiting > 0")
-    limit = 2**62 if filters["limit"] is None else filters["limit"]
+    limit, offset = page(filters)
     return (
         f"{select_infos(status)} WHERE {' AND '.join(where)} "
-        f"ORDER BY created_at DESC, key DESC LIMIT {limit:d} OFFSET {filters['offset']:d}"
+        f"ORDER BY created_at DESC, key DESC LIMIT {limit:d} OFFSET {offset:d}"
     )
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, Unpack
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -19,10 +20,9 @@ from trimtab.runs.stores.batching import Batcher
 from trimtab.runs.stores.locks import Locks
 from trimtab.runs.stores.protocol import (
     Commit,
+    Filters,
     NewRun,
-    Outcome,
     RunInfo,
-    Status,
     busy_run,
     refusal,
     unknown_run,
@@ -41,6 +41,8 @@ _READ = """SELECT events, checksum, CAST(body AS BLOB) FROM trimtab_runs LEFT JO
     ON place BETWEEN (key << 32) + ? AND (key << 32 | 0xFFFFFFFF) WHERE id = ? ORDER BY place"""
 
 _stores: WeakValueDictionary[str, SqliteStore] = WeakValueDictionary()
+_recent: deque[SqliteStore] = deque(maxlen=2)
+"""Kept open with no other user, so that a program which makes an agent for each request connects once."""
 
 
 class SqliteStore:
@@ -50,7 +52,9 @@ class SqliteStore:
     def at(cls, path: str) -> SqliteStore:
         """The process's one store for a path without symbolic links. An unusable file is refused now."""
         store = _stores.get(path) or _stores.setdefault(path, cls(path))
-        store._file.query("SELECT key FROM trimtab_runs LIMIT 0")
+        store._file.check()
+        if store not in _recent:
+            _recent.append(store)
         return store
 
     def __init__(self, path: str) -> None:
@@ -105,10 +109,15 @@ class SqliteStore:
 
     def _claiming(self, run_id: str, job: Callable[[int, Connection], int | None]) -> int | None:
         """The lock comes first, so that no process ever sees the claim without it."""
+
+        def checked(db: Connection) -> int | None:
+            self._file.check_format(db)
+            return job(claim, db)
+
         self._file.ensure()
         claim = self._locks.take()
         try:
-            epoch: int | None = self._batcher.run(partial(job, claim))
+            epoch: int | None = self._batcher.run(checked)
         except BaseException:
             self._locks.drop(claim)
             raise
@@ -131,6 +140,8 @@ class SqliteStore:
 
     def _append(self, commit: Commit, db: Connection) -> Exception | bool:
         run_id, after = commit.run_id, commit.after
+        if not rows.storable(run_id):
+            return unknown_run(run_id, self.location)
         claim = self._claims.get((run_id, commit.epoch or 0))
         values = (time.time(), after + len(commit.events), run_id, after, commit.epoch is None, claim)
         if not db.execute(_ADVANCE, rows.summary_row(commit.summary) + values).rowcount:
@@ -158,24 +169,11 @@ class SqliteStore:
         sql = f"{rows.select_infos(_STATUS)} WHERE {_CHOSEN}"
         return {info.id: info for info in self._select(sql, _CHOSEN, _chosen(run_ids))}
 
-    def find(
-        self,
-        *,
-        agent: str | None = None,
-        status: Status | None = None,
-        outcome: Outcome | None = None,
-        waiting: bool = False,
-        prefix: str | None = None,
-        parent: str | None = None,
-        updated_before: float | None = None,
-        limit: int | None = None,
-        offset: int = 0,
-    ) -> Sequence[RunInfo]:
-        filters = dict(locals())
+    def find(self, **filters: Unpack[Filters]) -> Sequence[RunInfo]:
         sql = rows.find_sql(_STATUS, ":{}", filters)
         return self._select(sql, "claim IS NOT NULL", filters) if sql else []
 
-    def _select(self, sql: str, among: str, values: dict[str, Any]) -> list[RunInfo]:
+    def _select(self, sql: str, among: str, values: Mapping[str, Any]) -> list[RunInfo]:
         # Locks are probed before rows are read. The other way round, a run that finished
         # in between would show as unattended.
         claims = self._file.query(f"SELECT claim FROM trimtab_runs WHERE {among} AND phase = 'open'", values)
@@ -208,7 +206,7 @@ class SqliteStore:
             return str(self._token)
 
     def is_alive(self, token: str) -> bool:
-        return token.isdecimal() and self._locks.alive(int(token))
+        return rows.is_token(token) and self._locks.alive(int(token))
 
     def close(self) -> None:
         self._file.close()

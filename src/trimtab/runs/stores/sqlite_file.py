@@ -38,10 +38,12 @@ MIGRATIONS: list[tuple[str, ...]] = [
 ]
 """Entry n takes a store from format n to n + 1. Released entries never change."""
 
-PAGE_BYTES = 2048
+PAGE_BYTES = 1024
+"""Events are a few KB each, and would leave larger pages up to half empty."""
 WAL_BYTES = 320 * 1024
 CHECKED_BYTES = 4 * 1024 * 1024
 """A file up to this size is checked whole when opened. In a larger one, damage shows when it is read."""
+REBUILT_BYTES = 32 * 1024 * 1024
 BUSY_SECONDS = 60.0
 
 _ADVICE = {
@@ -76,6 +78,23 @@ class SqliteFile:
             return identity(self.path) is not None
         except OSError as error:
             raise self._failure(error) from error
+
+    def check(self) -> None:
+        """Refuse a file that cannot be used. Event loops call this, so it does not queue behind a write."""
+        if not self._mutex.locked() and self.exists():
+            self.use(self.check_format)
+
+    def check_format(self, db: sqlite3.Connection) -> None:
+        """A newer Trimtab may have migrated the file since this process opened it."""
+        if db.execute("PRAGMA user_version").fetchall() != [(len(MIGRATIONS),)]:
+            self._version(db)
+
+    def _in_place(self) -> bool:
+        """Writes to a file that was deleted or replaced would be acknowledged and lost."""
+        try:
+            return identity(self.path) == self._identity
+        except OSError:
+            return False
 
     def ensure(self) -> None:
         if not self.exists():
@@ -121,17 +140,27 @@ class SqliteFile:
             time.sleep(0.002)
 
     def scrub(self) -> None:
-        """Leave no copy of deleted rows in the file or its WAL."""
-        self.query("VACUUM")
-        self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        """After a delete, remove the copies that zeroing the rows has missed.
+
+        The WAL holds some, and so do pages that the rows were once moved out of. Only a rebuild clears those.
+        It stops every writer, so a large store gets one only when a quarter of it is free.
+        """
+        [(pages, free)] = self.query("SELECT * FROM pragma_page_count, pragma_freelist_count")
+        try:
+            if (pages - free) * PAGE_BYTES <= REBUILT_BYTES or free * 4 >= pages:
+                self.query("VACUUM")
+        finally:
+            for _ in range(100):  # Each try waits a moment for other processes' readers.
+                if not self.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                    break
 
     def close(self) -> None:
         with self._mutex:
             self._disconnect()
+            self._identity = None  # So that it is checked afresh.
 
     def _connected(self) -> sqlite3.Connection:
-        # Writes to a file that was deleted or replaced would be acknowledged and lost.
-        if self._connection is not None and identity(self.path) == self._identity:
+        if self._connection is not None and self._in_place():
             return self._connection
         self._disconnect()
         _create_private(self.path)
@@ -161,6 +190,10 @@ class SqliteFile:
 
     def _check(self, db: sqlite3.Connection, found: tuple[int, int] | None) -> int:
         version = self._version(db)
+        if version == 0 and os.path.getsize(self.path) == 1:  # SQLite takes one byte for an empty database.
+            raise StoreError(f"Cannot use the store at {self.path}. {_ADVICE[sqlite3.SQLITE_NOTADB]}")
+        if version == len(MIGRATIONS):
+            db.execute("SELECT 1 FROM trimtab_runs, trimtab_events LIMIT 0")
         if found != self._identity and os.path.getsize(self.path) <= CHECKED_BYTES:
             if db.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
                 raise StoreError(f"Cannot use the store at {self.path}. {_ADVICE[sqlite3.SQLITE_CORRUPT]}")

@@ -1,0 +1,35 @@
+"""Wake-ups that workers have yet to hear of. Each is written in the transaction that caused it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trimtab.runs.stores.postgres_server import Server
+
+RETRY_SECONDS = 5
+_TAKE = f"""WITH taken AS MATERIALIZED (
+        SELECT key FROM trimtab_outbox WHERE agent = %s AND due <= now()
+        ORDER BY due LIMIT %s FOR UPDATE SKIP LOCKED)
+    UPDATE trimtab_outbox SET due = now() + interval '{RETRY_SECONDS} seconds'
+    WHERE key = ANY(ARRAY(SELECT key FROM taken)) RETURNING key, run_id"""
+
+
+class Wake(NamedTuple):
+    key: int
+    run_id: str
+
+
+class Outbox:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+
+    def store_id(self) -> str:
+        """The same by whatever address the database is reached, and different for every other store."""
+        return str(self._server.query("SELECT left(id::text, 8) FROM trimtab_store")[0][0])
+
+    def take(self, agent: str, limit: int) -> list[Wake]:
+        """Wake-ups to pass on. Any that is not then marked `done` is offered again, so none is lost."""
+        return [Wake(*row) for row in self._server.query(_TAKE, [agent, limit], patient=False)]
+
+    def done(self, wakes: Sequence[Wake]) -> None:
+        keys = [wake.key for wake in wakes]
+        self._server.query("DELETE FROM trimtab_outbox WHERE key = ANY(%s)", [keys], patient=False)

@@ -1,0 +1,282 @@
+"""The store for many hosts.
+
+A connection can be lost after a commit and before its acknowledgement. So every write here can be
+repeated, and carries a random number by which a repeat tells its own work from another's.
+"""
+
+from __future__ import annotations
+
+import atexit
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Unpack
+
+import msgspec
+
+from trimtab.core.errors import StoreError
+from trimtab.runs.stores import rows
+from trimtab.runs.stores.batching import Batcher
+from trimtab.runs.stores.leases import LIVE, Leases
+from trimtab.runs.stores.outbox import Outbox
+from trimtab.runs.stores.postgres_server import Connection, Server
+from trimtab.runs.stores.protocol import (
+    Commit,
+    Filters,
+    NewRun,
+    RunInfo,
+    busy_run,
+    lost_run,
+    refusal,
+    unknown_run,
+)
+
+SUBMITTED_TOGETHER = 1000
+
+_NOW = "extract(epoch FROM now())::float8"
+_STATUS = rows.status_sql(LIVE)
+_SUMMARY = "phase text, outcome text, waiting int, turns int, tokens bigint, cost text"
+# Stores the events of each `item` that the statement's `written` step let through.
+_ADD_EVENTS = """added AS (
+    INSERT INTO trimtab_events SELECT written.key, number, checksum, %(writer)s, body
+    FROM ROWS FROM (
+        json_to_recordset(%(events)s::json) AS (item int, number int, checksum bigint),
+        unnest(%(bodies)b::bytea[])
+    ) AS e(item, number, checksum, body) JOIN written USING (item))"""
+_INSERT = f"""WITH given AS (
+        SELECT * FROM json_to_recordset(%(items)s::json) AS (item int, id text, agent text, fingerprint text,
+            title text, parent text, events int, {_SUMMARY}, created_at float8, updated_at float8)),
+    inserted AS (
+        INSERT INTO trimtab_runs
+            ({rows.RUN_COLUMNS}, created_at, updated_at, epoch, claim, renewed_at, submitted)
+        SELECT {rows.RUN_COLUMNS}, coalesce(created_at, {_NOW}), coalesce(updated_at, {_NOW}), {_NOW} * 1e6,
+            %(writer)s, CASE WHEN %(claimed)s THEN now() END, false
+        FROM given ORDER BY item ON CONFLICT (id) DO NOTHING RETURNING key, id, epoch),
+    written AS (SELECT key, item, epoch FROM inserted JOIN given ON inserted.id = given.id),
+    {_ADD_EVENTS}
+    SELECT epoch FROM written"""
+_HAND_TO_WORKERS = """WITH handed AS (
+        UPDATE trimtab_runs SET submitted = true WHERE id = ANY(%s) RETURNING key, id, agent)
+    INSERT INTO trimtab_outbox (run_id, agent) SELECT id, agent FROM handed ORDER BY key"""
+_CLAIM = f"""UPDATE trimtab_runs
+    SET claim = %(claim)s, renewed_at = now(), epoch = greatest(epoch + 1, ({_NOW} * 1e6)::bigint)
+    WHERE id = %(id)s AND (claim = %(claim)s OR NOT {LIVE}) RETURNING epoch"""
+_APPEND = f"""WITH written AS (
+        UPDATE trimtab_runs r SET events = c.total, phase = c.phase, outcome = c.outcome, waiting = c.waiting,
+            turns = c.turns, tokens = c.tokens, cost = c.cost, updated_at = {_NOW},
+            renewed_at = CASE WHEN c.decision THEN renewed_at WHEN NOT c.release THEN now() END
+        FROM json_to_recordset(%(items)s::json) AS c(item int, id text, after int, total int,
+            decision boolean, claim bigint, release boolean, wake text, {_SUMMARY})
+        WHERE r.id = ANY(%(ids)s) AND r.id = c.id AND r.events = c.after AND (c.decision OR r.claim = c.claim)
+        RETURNING r.key, c.item, c.wake),
+    {_ADD_EVENTS},
+    woken AS (
+        INSERT INTO trimtab_outbox (run_id, agent) SELECT id, agent FROM trimtab_runs
+        WHERE id = ANY(ARRAY(SELECT wake FROM written WHERE wake IS NOT NULL)) AND submitted)
+    SELECT item FROM written"""
+_APPEND_FIELDS = (
+    "id, after, total, decision, claim, release, wake, phase, outcome, waiting, turns, tokens, cost"
+)
+_READ_BACK = """SELECT events, claim, (SELECT writer FROM trimtab_events WHERE run = key AND number = %s)
+    FROM trimtab_runs WHERE id = %s"""
+_READ = """SELECT events, checksum, body FROM trimtab_runs
+    LEFT JOIN trimtab_events ON run = key AND number >= %s WHERE id = %s ORDER BY number"""
+_DELETE = """WITH runs AS (DELETE FROM trimtab_runs WHERE id = ANY(%(ids)s) RETURNING key),
+    wakes AS (DELETE FROM trimtab_outbox WHERE run_id = ANY(%(ids)s))
+    DELETE FROM trimtab_events WHERE run = ANY(ARRAY(SELECT key FROM runs))"""
+
+_stores: dict[str, PostgresStore] = {}
+
+
+class PostgresStore:
+    blocking = True
+
+    @classmethod
+    def at(cls, url: str) -> PostgresStore:
+        """The process's one store for a URL. It connects when first used."""
+        return _stores.get(url) or _stores.setdefault(url, cls(url))
+
+    def __init__(self, url: str) -> None:
+        self._server = Server(url)
+        self.location = self._server.location
+        self.outbox = Outbox(self._server)
+        self._leases = Leases(self._server)
+        self._batcher = Batcher(self._append_all)
+        atexit.register(self.close)
+
+    def create(self, run: NewRun, events: Sequence[bytes]) -> int | None:
+        values = _new_runs([(run, events)], claimed=True)
+
+        def insert(claim: int) -> list[rows.Row]:
+            ours = "SELECT epoch FROM trimtab_runs WHERE id = %s AND claim = %s"
+            query = self._server.query
+            return query(_INSERT, {**values, "writer": claim}) or query(ours, [run.id, claim])
+
+        return self._claiming(run.id, insert)
+
+    def submit(self, runs: Sequence[tuple[NewRun, Sequence[bytes]]]) -> None:
+        def hand_over(some: Sequence[tuple[NewRun, Sequence[bytes]]], db: Connection) -> None:
+            values = _new_runs(some, claimed=False)
+            with db.transaction():
+                db.execute(_INSERT, values)
+                db.execute(_HAND_TO_WORKERS, [[run.id for run, _ in some]])
+
+        for start in range(0, len(runs), SUBMITTED_TOGETHER):
+            self._server.use(partial(hand_over, runs[start : start + SUBMITTED_TOGETHER]))
+
+    def restore(self, runs: Sequence[tuple[RunInfo, Sequence[bytes]]]) -> None:
+        self._server.query(_INSERT, _new_runs(runs, claimed=False))
+
+    def claim(self, run_id: str) -> int:
+        if rows.storable(run_id):
+            query = self._server.query
+            if epoch := self._claiming(run_id, lambda claim: query(_CLAIM, {"id": run_id, "claim": claim})):
+                return epoch
+            if self.info(run_id):
+                raise busy_run(run_id)
+        raise unknown_run(run_id, self.location)
+
+    def _claiming(self, run_id: str, write: Callable[[int], list[rows.Row]]) -> int | None:
+        claim = rows.new_claim()
+        try:
+            found = write(claim)
+        except KeyboardInterrupt:
+            self._leases.end(run_id, claim)
+            raise
+        if not found:
+            return None
+        self._leases.hold(run_id, found[0][0], claim)
+        return int(found[0][0])
+
+    def release(self, run_id: str, epoch: int) -> None:
+        if (claim := self._leases.forget(run_id, epoch)) is not None:
+            self._leases.end(run_id, claim)
+
+    def append(self, commit: Commit) -> bool:
+        return bool(self._batcher.run(self._checked(commit)))
+
+    async def aappend(self, commit: Commit) -> bool:
+        return bool(await self._batcher.arun(self._checked(commit)))
+
+    def _checked(self, commit: Commit) -> Commit:
+        """An id that PostgreSQL refuses would fail every commit in its batch."""
+        if not rows.storable(commit.run_id):
+            raise unknown_run(commit.run_id, self.location)
+        return commit
+
+    def _append_all(self, commits: list[Commit]) -> list[Exception | bool]:
+        # One statement can change a row only once, so a second commit to a run waits for the first.
+        # That also keeps a batch's random number from vouching for the wrong commit.
+        results: dict[int, Exception | bool] = {}
+        while len(results) < len(commits):
+            firsts: dict[str, int] = {}
+            for index, commit in enumerate(commits):
+                if index not in results:
+                    firsts.setdefault(commit.run_id, index)
+            batch = [commits[index] for index in firsts.values()]
+            try:
+                results.update(zip(firsts.values(), self._append_distinct(batch), strict=True))
+            except StoreError as error:
+                results.update(dict.fromkeys(firsts.values(), error))
+        return [results[index] for index in range(len(commits))]
+
+    def _append_distinct(self, commits: list[Commit]) -> list[Exception | bool]:
+        writer = rows.new_claim()
+        claims = [self._leases.claim(c.run_id, c.epoch) for c in commits]
+        items = (
+            (c.run_id, c.after, c.after + len(c.events), c.epoch is None, claim, c.release, c.wake)
+            + rows.summary_row(c.summary)
+            for c, claim in zip(commits, claims, strict=True)
+        )
+        values = _batch(_APPEND_FIELDS, items, [(c.run_id, c.after, c.events) for c in commits])
+        values.update(writer=writer, ids=[commit.run_id for commit in commits])
+        written = {item for (item,) in self._server.query(_APPEND, values)}
+        results: list[Exception | bool] = []
+        for item, commit in enumerate(commits):
+            result = item in written or self._read_back(commit, claims[item], writer)
+            if result is True and commit.release and commit.epoch:
+                self._leases.forget(commit.run_id, commit.epoch)
+            results.append(result)
+        return results
+
+    def _read_back(self, commit: Commit, claim: int | None, writer: int) -> Exception | bool:
+        """The statement changed nothing. That is a refusal, unless an earlier try of it got through."""
+        found = self._server.query(_READ_BACK, [commit.after, commit.run_id])
+        events, holder, written_by = found[0] if found else (None, None, None)
+        holds = claim is not None and holder == claim
+        if written_by != writer:
+            return refusal(commit, events, holds, self.location)
+        # A driver that was replaced during the outage must not go on to start the tool that it logged.
+        return holds or commit.epoch is None or commit.release or lost_run(commit.run_id)
+
+    def read(self, run_id: str, after: int = 0) -> list[bytes]:
+        found = self._server.query(_READ, [after, run_id]) if rows.storable(run_id) else []
+        return rows.verified(run_id, after, found, self.location)
+
+    def info(self, run_id: str) -> RunInfo | None:
+        return self.infos([run_id]).get(run_id)
+
+    def infos(self, run_ids: Sequence[str]) -> dict[str, RunInfo]:
+        sql = f"{rows.select_infos(_STATUS)} WHERE id = ANY(%s)"
+        found = self._server.query(sql, [list(filter(rows.storable, run_ids))])
+        return {info.id: info for info in rows.to_infos(found)}
+
+    def find(self, **filters: Unpack[Filters]) -> Sequence[RunInfo]:
+        sql = rows.find_sql(_STATUS, "%({})s", filters)
+        return rows.to_infos(self._server.query(sql, filters)) if sql else []
+
+    def delete(self, run_ids: Sequence[str]) -> int:
+        removed: set[str] = set()  # Kept across tries, since a repeat finds nothing left to count.
+
+        def remove(db: Connection) -> None:
+            sql = f"SELECT id, {LIVE} FROM trimtab_runs WHERE id IN ({rows.family_sql('id = ANY(%s)')})"
+            with db.transaction():
+                family = db.execute(sql + " FOR UPDATE", [list(filter(rows.storable, run_ids))]).fetchall()
+                for run_id, live in family:
+                    if live:
+                        raise busy_run(run_id)
+                removed.update(run_id for run_id, _ in family)
+                db.execute(_DELETE, {"ids": [run_id for run_id, _ in family]}, prepare=False)
+
+        self._server.use(remove)
+        return len(removed)
+
+    def process_token(self) -> str:
+        return self._leases.process_token()
+
+    def is_alive(self, token: str) -> bool:
+        return self._leases.is_alive(token)
+
+    def close(self) -> None:
+        self._server.close()
+
+
+def _new_runs(runs: Sequence[tuple[NewRun | RunInfo, Sequence[bytes]]], *, claimed: bool) -> dict[str, Any]:
+    distinct: dict[str, tuple[NewRun | RunInfo, Sequence[bytes]]] = {}
+    for run, events in runs:
+        distinct.setdefault(run.id, (run, events))
+    items = (
+        rows.run_row(run, events)
+        + ((run.created_at, run.updated_at) if isinstance(run, RunInfo) else (None, None))
+        for run, events in distinct.values()
+    )
+    logs = [(run.id, 0, events) for run, events in distinct.values()]
+    values = _batch(f"{rows.RUN_COLUMNS}, created_at, updated_at", items, logs)
+    return {**values, "claimed": claimed, "writer": None}
+
+
+def _batch(
+    fields: str, items: Iterable[rows.Row], logs: Sequence[tuple[str, int, Sequence[bytes]]]
+) -> dict[str, Any]:
+    """Any number of rows as a few parameters, so that one prepared statement serves every batch."""
+    names = fields.split(", ")
+    records = [dict(zip(names, row, strict=True), item=item) for item, row in enumerate(items)]
+    events = [
+        {"item": item, "number": number, "checksum": rows.checksum(run_id, number, event)}
+        for item, (run_id, after, log) in enumerate(logs)
+        for number, event in enumerate(log, after)
+    ]
+    return {
+        "items": msgspec.json.encode(records).decode(),
+        "events": msgspec.json.encode(events).decode(),
+        "bodies": [event for _, _, log in logs for event in log],
+    }

@@ -1,0 +1,48 @@
+"""Small values and child processes for tests of stores."""
+
+import contextlib
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from trimtab.runs.stores.protocol import Commit, NewRun, Summary
+
+ROOT = Path(__file__).parents[2]
+PRELUDE = """
+import os, sys, time
+from tests.support.stores import commit, new
+from trimtab.runs.stores import open_store
+"""
+
+
+def new(run_id, agent="agent", parent=None, title="title"):
+    return NewRun(run_id, agent, "print", title, parent)
+
+
+def commit(run_id, after, *events, epoch=None, release=False, wake=None, **summary):
+    return Commit(run_id, after, events, Summary(**summary), epoch, release, wake)
+
+
+@contextlib.contextmanager
+def python(code, *arguments):
+    """Another process, with `open_store`, `new` and `commit` imported. Talk to it with `say` and `hear`."""
+    command = [sys.executable, "-uc", PRELUDE + textwrap.dedent(code), *map(str, arguments)]
+    with subprocess.Popen(
+        command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as child:
+        child.hear = lambda: child.stdout.readline().strip()
+        child.say = lambda line="": print(line, file=child.stdin, flush=True)
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return result
