@@ -8,7 +8,8 @@ import select
 import sys
 from _thread import allocate_lock
 from collections.abc import Iterable
-from time import monotonic
+from time import monotonic, sleep
+from typing import TypeGuard
 
 import pycurl
 
@@ -19,6 +20,7 @@ from trimtab.transport.transfer import Transfer
 MAX_IDLE_LANES = 64
 # How soon a wait notices another thread's close(), or Ctrl-C on Windows.
 _LONGEST_WAIT_MS = 200
+_SYS = vars(sys)
 
 if sys.platform == "win32":
 
@@ -26,8 +28,6 @@ if sys.platform == "win32":
         readers = [socket for socket, what in watched.items() if what & pycurl.POLL_IN]
         writers = [socket for socket, what in watched.items() if what & pycurl.POLL_OUT]
         if not readers and not writers:
-            from time import sleep
-
             sleep(milliseconds / 1000)
             return []
         found = select.select(readers, writers, writers, milliseconds / 1000)
@@ -47,6 +47,12 @@ else:
         for socket, what in watched.items():
             poll.register(socket, _EVENTS[what])
         return poll.poll(milliseconds)
+
+
+def _came_from_callback(error: BaseException | None) -> TypeGuard[BaseException]:
+    """As against an error that an interactive prompt reported while this thread was in libcurl."""
+    trace = error and error.__traceback__
+    return bool(trace and trace.tb_frame.f_back is sys._getframe(1))
 
 
 class Lane(Transfer):
@@ -82,7 +88,15 @@ class Lane(Transfer):
             self._act(pycurl.SOCKET_TIMEOUT)
 
     def _act(self, socket: int) -> None:
-        if not self._multi.socket_action(socket, 0)[1]:
+        # A signal's handler may run inside one of our callbacks. pycurl passes on KeyboardInterrupt and
+        # SystemExit, but only prints any other exception, such as a task queue's time limit.
+        printed = _SYS.get("last_value")
+        try:
+            running = self._multi.socket_action(socket, 0)[1]
+        finally:
+            if (lost := _SYS.get("last_value")) is not printed and _came_from_callback(lost):
+                raise lost
+        if not running:
             self.done = True
             for _, code, detail in self._multi.info_read()[2]:
                 self.fail(code, detail)
@@ -94,7 +108,7 @@ class Lane(Transfer):
         if self._added:
             self._added = False
             self._multi.remove_handle(self.curl)
-        if self.done and len(_idle) < MAX_IDLE_LANES:
+        if self.done and not self.error and len(_idle) < MAX_IDLE_LANES:
             self.clear()
             _idle.append(self)
         else:

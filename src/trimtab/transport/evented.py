@@ -154,7 +154,7 @@ class Pool(forking.Owner):
         if self.inherited:
             return
         job.alarm.cancel()
-        reusable = job.done and len(self._idle) < MAX_IDLE and not self._multi.closed
+        reusable = job.done and not job.error and len(self._idle) < MAX_IDLE and not self._multi.closed
         if job.curl in self._active:
             self._finish(job.curl)
             if not self.loop.is_closed():

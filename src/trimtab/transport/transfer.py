@@ -133,7 +133,6 @@ class Transfer(forking.Owner):
         self.curl.setopt(pycurl.POSTFIELDS, b"")
         self.chunks.clear()
         self._lines.clear()
-        self.error = None
 
     def _before_send(self, *addresses: object) -> int:
         # When a reused connection dies with no reply, libcurl sends the request again by itself.

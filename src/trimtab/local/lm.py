@@ -1,0 +1,91 @@
+"""The `local` provider. Binding starts nothing; the first call does."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from trimtab import wire
+from trimtab.core.errors import ModelError
+from trimtab.core.lm import AsyncReply, Endpoint, Reply
+from trimtab.core.messages import Message
+from trimtab.core.request import Deadlines, Request
+from trimtab.core.response import Response
+from trimtab.core.routes import ModelInfo
+from trimtab.local import server
+from trimtab.providers.lm import ProviderLM
+from trimtab.transport.protocol import HttpResponse
+
+
+class LocalLM(ProviderLM):
+    @property
+    def base_url(self) -> str:
+        """What a plan shows. Each model's real port is chosen when it starts."""
+        return "http://127.0.0.1:0/v1"
+
+    def check_credentials(self) -> None:
+        server.require_extra()
+
+    def bind(self, request: Request, *, stream: bool = False) -> Endpoint:
+        return LocalEndpoint(self, request, stream)
+
+    def served_by(self, running: server.LocalServer) -> ProviderLM:
+        return ProviderLM(
+            self.provider, api_key=running.key, base_url=running.base_url, env={}, transport=self._transport
+        )
+
+    def list_models(self, *, timeout: float = 30) -> list[ModelInfo]:
+        """There is no list: any GGUF file or repository will do."""
+        return []
+
+    def fetch(
+        self,
+        method: Literal["GET", "POST"],
+        url_or_path: str,
+        body: bytes = b"",
+        *,
+        timeout: float,
+        key_required: bool = False,
+        model: str | None = None,
+    ) -> HttpResponse:
+        running = server.running(model) if model else None
+        if running is None:
+            raise ModelError(f"local:{model} starts at its first call.", kind="unreachable", provider="local")
+        return self.served_by(running).fetch(method, url_or_path, body, timeout=timeout)
+
+
+class LocalEndpoint:
+    """Finds the server anew for each call, since one that died comes back with another port and key.
+
+    Deadlines begin once the model is loaded: a first download may rightly take longer than any of them.
+    """
+
+    def __init__(self, lm: LocalLM, request: Request, stream: bool) -> None:
+        row = lm.provider
+        self._lm = lm
+        self._request = request
+        self._stream = stream
+        self._codec = wire.envelope(row.dialect, request, row.quirks, provider=row.name, stream=stream)
+        self.url = lm.base_url + self._codec.path
+
+    def encode(self, messages: Sequence[Message]) -> bytes:
+        return self._codec.encode(messages)
+
+    def send(self, body: bytes, deadlines: Deadlines) -> Response[Any]:
+        return self._started().send(body, deadlines)
+
+    async def asend(self, body: bytes, deadlines: Deadlines) -> Response[Any]:
+        return await (await self._astarted()).asend(body, deadlines)
+
+    def open(self, body: bytes, deadlines: Deadlines) -> Reply:
+        return self._started().open(body, deadlines)
+
+    async def aopen(self, body: bytes, deadlines: Deadlines) -> AsyncReply:
+        return await (await self._astarted()).aopen(body, deadlines)
+
+    def _started(self) -> Endpoint:
+        return self._at(server.ensure(self._request.model, self._lm.cache_dir))
+
+    async def _astarted(self) -> Endpoint:
+        return self._at(await server.aensure(self._request.model, self._lm.cache_dir))
+
+    def _at(self, running: server.LocalServer) -> Endpoint:
+        return self._lm.served_by(running).bind(self._request, stream=self._stream)

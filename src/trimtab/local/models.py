@@ -1,0 +1,171 @@
+"""From the name after `local:` to a GGUF file on disk."""
+
+import hashlib
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from trimtab.core.errors import ConfigurationError, ModelError, TrimtabError, UnknownModelError
+from trimtab.local.choose import choose, gguf_models
+
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_CONVERTER_VERSION = 1
+"""Part of every cache key, so that a corrected converter does not meet its old output."""
+
+
+class Source(NamedTuple):
+    """A hub repository or a folder."""
+
+    name: str
+    files: list[str]
+    fetch: Callable[[str], Path]
+
+
+def locate(model: str, cache_dir: str | os.PathLike[str] | None) -> Path:
+    if cache_dir is None:
+        import platformdirs
+
+        cache_dir = platformdirs.user_cache_dir("trimtab")
+    cache = Path(cache_dir).expanduser().absolute() / "models"
+    try:
+        return _checked(_find(model, cache))
+    except OSError as error:
+        raise ConfigurationError(
+            f"Could not prepare local:{model}: {error}. Check that the model's files can be read, "
+            f"and that {cache} can be written and has room; cache_dir= moves it."
+        ) from error
+
+
+def _find(model: str, cache: Path) -> Path:
+    name, wanted = model, None
+    if not os.path.exists(os.path.expanduser(model)) and (tagged := re.fullmatch(r"(..+):([^:]+)", model)):
+        name, wanted = tagged.groups()
+    path = Path(os.path.expanduser(name)).absolute()
+    if path.is_file() and not wanted:
+        return path
+    if name and path.is_dir():
+        files = sorted(file for file in path.iterdir() if file.is_file())
+        stamp = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        source = Source(name, [file.name for file in files], path.joinpath)
+        return _obtain(source, wanted, _entry(cache, path.name, stamp))
+    if name.lower().endswith(".gguf") or not _REPOSITORY.fullmatch(name):
+        raise UnknownModelError(
+            f"{model!r} is not a hub repository, and there is no file at {path}. "
+            "Write local:owner/repository or local:path/to/model.gguf.",
+            model=f"local:{model}",
+        )
+
+    # The note of where a model ended up is what lets a later start do without the network.
+    entry = _entry(cache, model, model)
+    note = entry.with_suffix(".path")
+    if note.is_file() and (known := cache / os.fsdecode(note.read_bytes())).is_file():
+        return known
+    found = _obtain(_repository(name), wanted, entry)
+    noted = found.name if found.parent == cache else found
+    _write_once(note, lambda partial: partial.write_bytes(os.fsencode(noted)), replace=True)
+    return found
+
+
+def _entry(cache: Path, name: str, identity: object) -> Path:
+    digest = hashlib.sha256(json.dumps([_CONVERTER_VERSION, identity]).encode()).hexdigest()[:16]
+    return cache / f"{re.sub(r'[^A-Za-z0-9.]+', '-', name)[:80]}-{digest}.gguf"
+
+
+def _obtain(source: Source, wanted: str | None, converted: Path) -> Path:
+    if models := gguf_models(source.files):
+        return [source.fetch(file) for file in choose(source.name, models, wanted)][0]
+    if wanted:
+        raise ConfigurationError(
+            f"{source.name} has no GGUF files to pick {wanted!r} from. Leave that part out."
+        )
+    if converted.is_file():
+        return converted
+
+    from trimtab.local import granite
+
+    files = granite.needed_files(source.name, source.files, source.fetch)
+    paths = {file: source.fetch(file) for file in files}
+
+    def convert(partial: Path) -> None:
+        print(f"Converting {source.name} to GGUF, once.", file=sys.stderr)
+        granite.convert(source.name, paths, partial)
+
+    _write_once(converted, convert)
+    return converted
+
+
+def _write_once(path: Path, write: Callable[[Path], object], *, replace: bool = False) -> None:
+    """The file appears whole or not at all. The system frees the lock of a process that is killed."""
+    from filelock import FileLock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    with FileLock(path.with_suffix(".lock")):
+        if path.is_file() and not replace:
+            return
+        try:
+            write(partial)
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _checked(path: Path) -> Path:
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"GGUF"):
+        return path
+    if start.startswith(b"version https://git-lfs"):
+        raise ConfigurationError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull` beside it.")
+    raise ConfigurationError(f"{path} is not a GGUF file. Name a GGUF file, or delete a damaged download.")
+
+
+def _repository(name: str) -> Source:
+    import huggingface_hub as hub
+
+    with _hub_errors(name):
+        info = hub.model_info(name, timeout=30)
+
+    def fetch(file: str) -> Path:
+        # One revision for every file. The hub's client shows progress, resumes, and locks its own cache.
+        with _hub_errors(name):
+            return Path(hub.hf_hub_download(name, file, revision=info.sha))
+
+    return Source(name, [file.rfilename for file in info.siblings or ()], fetch)
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Its HTTP library, and so the classes that it raises, differ by version.
+        failure = _hub_failure(name, error)
+    else:
+        return
+    raise failure  # Outside the handler: the hub's error holds the request, with the user's token.
+
+
+def _hub_failure(name: str, error: Exception) -> TrimtabError:
+    responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+    status = next((response.status_code for response in responses if response is not None), None)
+    if status in (401, 403, 404) or type(error).__name__ == "HFValidationError":
+        return UnknownModelError(
+            f"The model hub has no repository {name!r}, or will not let you read it. Check the spelling. "
+            "If it is private or gated, accept its terms and set HF_TOKEN.",
+            model=f"local:{name}",
+        )
+    if isinstance(error, OSError) and error.errno:
+        return ConfigurationError(f"Could not save {name}: {error}. HF_HOME moves the download folder.")
+    return ModelError(
+        f"Could not download {name} from the model hub ({status or type(error).__name__}). "
+        "The first use of a model needs the network, and HF_HUB_OFFLINE unset.",
+        kind="unreachable",
+        provider="local",
+    )
