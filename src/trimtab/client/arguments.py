@@ -140,7 +140,7 @@ def _model_key(model: str) -> Hashable:
     return model if type(model) is str else (str.__str__(model), getattr(model, "provider", None))
 
 
-def _tools_key(tools: list[Any]) -> Hashable:
+def _tools_key(tools: list[Any]) -> object:
     # The key holds the functions themselves, so their ids cannot pass to others while it lives.
     functions = tuple([(type(t), t) for t in tools if type(t) is not FunctionTool])
     if functions:

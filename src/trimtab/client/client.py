@@ -209,7 +209,8 @@ class Client:
         answer_schema: JsonSchema | None = None,
     ) -> Setup:
         """Check the credentials, then gather everything that decides a request's bytes."""
-        return _setup(self._targets(self._choose(models, settings)), settings, tools, answer_schema)
+        system = arguments.checked_system(settings.get("system"))
+        return Setup(self._targets(self._choose(models, settings)), system, tools, answer_schema)
 
     async def asetup(
         self,
@@ -218,7 +219,8 @@ class Client:
         tools: tuple[FunctionTool, ...] = (),
         answer_schema: JsonSchema | None = None,
     ) -> Setup:
-        return _setup(await self._atargets(self._choose(models, settings)), settings, tools, answer_schema)
+        system = arguments.checked_system(settings.get("system"))
+        return Setup(await self._atargets(self._choose(models, settings)), system, tools, answer_schema)
 
     def prepare(self, setup: Setup, answer: TypeCodec | None = None) -> Prepared:
         """No I/O. With no codec, an answer is checked against the setup's schema."""
@@ -230,7 +232,7 @@ class Client:
             Route(setup, target, self.router.lm_for(target.provider), resolution)
             for target, resolution in zip(setup.targets, resolutions, strict=True)
         ]
-        return Prepared(self._options, tuple(routes), answer, setup.system, setup.timeout)
+        return Prepared(self._options, tuple(routes), answer, setup.system, setup.targets[0].intent.timeout)
 
     def _choose(self, models: Models, settings: Settings, need_key: bool = True) -> list[_Choice]:
         arguments.check_names(settings)
@@ -281,19 +283,9 @@ class Client:
         )
 
     def _keep(self, draft: _Draft, targets: tuple[Target, ...]) -> Prepared:
-        setup = Setup(targets, None, draft.tools, draft.answer and draft.answer.schema)
+        setup = Setup(targets, None, draft.tools, draft.answer.schema if draft.answer else None)
         prepared = self._prepare(setup, draft.answer, [choice.resolution for choice in draft.choices])
         if draft.key is not None:
             self._calls.pop(draft.key, None)
             remember(self._calls, draft.key, prepared, _CALLS_KEPT)
         return prepared.given(draft.system, draft.timeout)
-
-
-def _setup(
-    targets: tuple[Target, ...],
-    settings: Settings,
-    tools: tuple[FunctionTool, ...],
-    schema: JsonSchema | None,
-) -> Setup:
-    system, timeout = settings.get("system"), settings.get("timeout")
-    return Setup(targets, arguments.checked_system(system), tools, schema, arguments.checked_timeout(timeout))

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from trimtab.client.state import Again, Progress, Target
 from trimtab.core.errors import ModelError
+from trimtab.core.request import Request
 from trimtab.core.response import Adjustment
-from trimtab.fit import Fallback, Fitted, hosts_left
+from trimtab.fit import Fallback, host_slug
 
 FIRST_DELAY = 0.5
 LONGEST_BACKOFF = 8.0
@@ -55,20 +56,22 @@ def is_rejection(error: ModelError) -> bool:
     """Whether a host refused what the model wrote under a schema, as against the schema itself."""
     if error.provider_code == "json_validate_failed":
         return True
-    return error.provider_code != "tool_use_failed" and any(p in str(error) for p in _REJECTION_PHRASES)
+    return error.status == 200 and any(phrase in str(error) for phrase in _REJECTION_PHRASES)
 
 
-def after_rejection(error: ModelError, progress: Progress, fitted: Fitted, target: Target) -> Progress:
-    """Try the other pinned hosts, then no format."""
-    fallback, pins = progress.fallback, target.intent.providers
-    if fitted.hosts and pins and pins.order:
-        named = str(error).partition("Upstream error from ")[2].partition(":")[0]
-        rejecter = named if named and named not in fallback.ignore_hosts else fitted.hosts[0]
-        ignored = (*fallback.ignore_hosts, rejecter)
-        # The count bounds the ladder when the gateway keeps naming hosts that are not pinned.
-        if len(ignored) < len(pins.order) and hosts_left(target.intent, target.capabilities, ignored):
-            return replace(progress, fallback=replace(fallback, ignore_hosts=ignored))
-    return replace(progress, fallback=replace(fallback, ignore_hosts=(), no_format=True))
+def after_rejection(error: ModelError, progress: Progress, request: Request, target: Target) -> Progress:
+    """Try the pinned hosts after the one that rejected, then no format. Each step uses up a host."""
+    fallback = progress.fallback
+    routing = (request.extra or {}).get("provider")
+    order = routing.get("order") or () if target.intent.providers and isinstance(routing, dict) else ()
+    order = [host for host in order if host not in fallback.ignore_hosts]
+    named = host_slug(str(error).partition("Upstream error from ")[2].partition(":")[0], target.capabilities)
+    position = next((i for i, host in enumerate(order) if host.partition("/")[0].lower() == named.lower()), 0)
+    if position + 1 < len(order):
+        fallback = replace(fallback, ignore_hosts=(*fallback.ignore_hosts, order[position]))
+    else:
+        fallback = replace(fallback, ignore_hosts=(), no_format=True)
+    return replace(progress, fallback=fallback)
 
 
 def malformed(error: ModelError) -> ModelError:

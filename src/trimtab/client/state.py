@@ -30,7 +30,6 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     system: str | None = None
     tools: tuple[FunctionTool, ...] = ()
     answer_schema: JsonSchema | None = None
-    timeout: float | None = None
 
 
 class Progress(Struct, frozen=True, omit_defaults=True):

@@ -130,13 +130,13 @@ class Prepared(Struct, frozen=True, eq=False):
         return verdict
 
     def _recover(self, attempt: Attempt, error: ModelError, remaining: float) -> Again | ModelError:
-        progress, fitted = attempt.progress, attempt.binding.fitted
+        progress, request = attempt.progress, attempt.binding.request
         rejected = recovery.is_rejection(error)
         if rejected and progress.fallback.no_format:
             return recovery.malformed(error)
         step: Again | ModelError
-        if rejected and fitted.request.output is not None and not self.options.strict:
-            step = Again(recovery.after_rejection(error, progress, fitted, attempt.route.target))
+        if rejected and request.output is not None and not self.options.strict:
+            step = Again(recovery.after_rejection(error, progress, request, attempt.route.target))
         else:
             targets = [route.target for route in self.routes]
             step = recovery.after_failure(

@@ -48,7 +48,7 @@ class TraceFiles:
                 pass
         except OSError as error:
             raise ConfigurationError(
-                f"Cannot write to trace_dir {self._folder!r}: {error.strerror}. Pass a folder that you can write."
+                f"Cannot write to trace_dir {self._folder!r}: {error.strerror}. Pass another folder."
             ) from None
 
     def record(
@@ -73,7 +73,7 @@ class TraceFiles:
 
     @contextmanager
     def _locked(self) -> Iterator[BinaryIO]:
-        """Opened for each record, so that a rotated file is followed and no thread or fork shares a handle."""
+        """Opened for each record, so that rotation works and no thread or fork shares a handle."""
         os.makedirs(self._folder, exist_ok=True)
         with open(os.path.join(self._folder, "call-trace.jsonl"), "ab", buffering=0) as file, _lock(file):
             yield file
