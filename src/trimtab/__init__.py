@@ -1,1 +1,50 @@
 """Call any model, know exactly what was sent, and run agents that survive a crash."""
+
+__version__ = "0.1.0"
+
+# Each name is loaded on first use, so that a program pays only for the layers it calls.
+_NAMES = {
+    "client": "AsyncStream Client Stream acomplete astream complete plan resolve stream",
+    "core.context": "Context",
+    "core.errors": "AmbiguousModelError AnswerError ConfigurationError ContextOverflowError "
+    "MessageFormatError MissingCredentialError MissingExtraError ModelError "
+    "NoAnswerError NotConfiguredError RunBusyError RunConflictError RunError "
+    "StaleDecisionError StoreError ToolDerivationError ToolError TrimtabError "
+    "UnknownModelError UnknownRunError",
+    "core.events": "PartialAnswer ReasoningDelta TextDelta ToolCallDelta",
+    "core.lm": "LM",
+    "core.messages": "Attachment Message Reasoning Text ToolCall ToolResult",
+    "core.quirks": "Quirks",
+    "core.request": "Deadlines FunctionTool OutputFormat Request",
+    "core.response": "Adjustment Plan Refusal Response Usage",
+    "core.routes": "ModelInfo Resolution RouteRule",
+    "core.saved": "dump_messages load_messages",
+    "fit": "ModelCapabilities OperationIntent Price Profile",
+    "providers.registry": "PROVIDERS Provider",
+    "routing": "DEFAULT_RULES AsyncLMRouter LMRouter ModelRegistry",
+    "runs.agent": "Agent",
+    "runs.batch": "MapProgress",
+    "runs.events": "ApprovalNeeded Restarted RunStarted RunStopped ToolFinished ToolStarted "
+    "ToolUncertain TurnFinished",
+    "runs.limits": "Limits",
+    "runs.policy": "Allow Ask Call Deny",
+    "runs.run": "Run",
+    "runs.store": "RunStore",
+    "runs.stores.protocol": "RunInfo",
+    "runs.tools": "Tool tool",
+    "schema.derive": "ToolDerivation derive",
+    "transport.protocol": "HttpRequest HttpResponse Transport",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trimtab' has no attribute {name!r}")
+    value = globals()[name] = getattr(__import__(f"trimtab.{_HOMES[name]}", fromlist=[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

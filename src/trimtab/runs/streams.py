@@ -1,0 +1,129 @@
+"""A run that is driven by iterating over its events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from trimtab.core.errors import RunError
+from trimtab.runs.events import RunEvent, RunStopped
+from trimtab.runs.run import Run
+from trimtab.runs.waiting import Blocking, Waiter
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+_BUFFERED_EVENTS = 256
+
+
+class _Stream(Generic[T]):
+    def __init__(
+        self, id: str, work: Callable[[Waiter], Coroutine[Any, Any, Run[T]]], load: Callable[[str], Run[T]]
+    ) -> None:
+        self.id = id
+        self._work = work
+        self._load = load
+        self._run: Run[T] | None = None
+        self._closed = False
+
+    @property
+    def run(self) -> Run[T]:
+        """The run as the stream left it. One that was left early is unattended, and can be resumed."""
+        if self._run is None and not self._closed:
+            raise RunError(f"Run {self.id!r} is still streaming. Read its events first.", run_id=self.id)
+        return self._run or self._load(self.id)
+
+    def _stopped(self, run: Run[T]) -> RunStopped:
+        self._run, self._closed = run, True
+        return RunStopped(run.id, run.status, run.outcome)
+
+
+class RunStream(_Stream[T]):
+    _driver: Coroutine[Any, Any, Run[T]] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> RunEvent:
+        if self._closed:
+            raise StopIteration
+        if self._driver is None:
+            self._driver = self._work(Blocking(streaming=True))
+        try:
+            event: RunEvent = self._driver.send(None)
+        except StopIteration as stop:
+            return self._stopped(stop.value)
+        except BaseException:
+            self._closed = True
+            raise
+        return event
+
+    def close(self) -> None:
+        self._closed = True
+        if self._driver is not None:
+            self._driver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncRunStream(_Stream[T]):
+    _task: asyncio.Task[None] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> RunEvent:
+        if self._closed:
+            raise StopAsyncIteration
+        if self._task is None:
+            self._begin()
+        try:
+            item = await self._events.get()
+            if isinstance(item, BaseException):
+                raise item
+        except BaseException:
+            await self.aclose()
+            raise
+        return self._stopped(item) if isinstance(item, Run) else item
+
+    def _begin(self) -> None:
+        import asyncio
+        import weakref
+
+        from trimtab.runs.waiting_async import Awaiting
+
+        events: asyncio.Queue[Any] = asyncio.Queue(_BUFFERED_EVENTS)
+        work = self._work
+
+        async def drive() -> None:
+            try:
+                await events.put(await work(Awaiting(events)))
+            except Exception as error:
+                await events.put(error)
+
+        self._events: asyncio.Queue[RunEvent | Run[T] | BaseException] = events
+        self._task = task = asyncio.create_task(drive())
+        # A stream that is dropped unread must not hold its run for ever.
+        loop = task.get_loop()
+        weakref.finalize(
+            self, lambda: task.done() or loop.is_closed() or loop.call_soon_threadsafe(task.cancel)
+        )
+
+    async def aclose(self) -> None:
+        import asyncio
+
+        self._closed = True
+        if self._task is not None and not self._task.done():
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()

@@ -1,0 +1,123 @@
+"""`Waiter` for asyncio. It stands apart so that sync programs never import asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from trimtab.client.steps import Attempt, Setup
+from trimtab.core.errors import StoreError
+from trimtab.core.response import Response
+from trimtab.core.spans import Span
+from trimtab.runs.jobs import Job
+from trimtab.runs.stores.protocol import Commit, Store
+from trimtab.runs.threads import in_thread
+from trimtab.runs.waiting import POLL_SECONDS, Show, Waiter
+
+if TYPE_CHECKING:
+    from trimtab.runs.definition import Definition
+
+T = TypeVar("T")
+
+
+class Awaiting:
+    def __init__(self, events: asyncio.Queue[Any] | None = None) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.streaming = events is not None
+        self._events = events
+        self._ended: deque[Job] = deque()
+        self._woken: asyncio.Future[None] | None = None
+
+    async def call(self, store: Store, work: Callable[[], T]) -> T:
+        # Shielded, so that a second cancellation cannot stop the clean-up after a first.
+        return await asyncio.shield(self.loop.run_in_executor(None, work)) if store.blocking else work()
+
+    async def claim(self, store: Store, run_id: str, work: Callable[[], int | None]) -> int | None:
+        if not store.blocking:
+            return work()
+        claiming = self.loop.run_in_executor(None, work)
+
+        def give_back(claimed: asyncio.Future[int | None]) -> None:
+            if not claimed.cancelled() and not claimed.exception() and (epoch := claimed.result()):
+                in_thread(lambda: store.release(run_id, epoch))
+
+        try:
+            return await asyncio.shield(claiming)
+        except asyncio.CancelledError:
+            claiming.add_done_callback(give_back)
+            raise
+
+    async def append(self, store: Store, commit: Commit) -> bool:
+        return await store.aappend(commit)
+
+    async def setup(self, agent: Definition, models: Sequence[str]) -> Setup:
+        return await agent.client.asetup(models, agent.settings, agent.schemas, agent.answer_schema)
+
+    async def ask(
+        self, attempt: Attempt, timeout: float, span: Span | None, show: Show, cancelled: Callable[[], bool]
+    ) -> Response[Any] | None:
+        scope = asyncio.timeout(None)
+        asking = True
+
+        def look() -> None:
+            if asking:
+                self.loop.run_in_executor(None, cancelled).add_done_callback(seen)
+
+        def seen(answer: asyncio.Future[bool]) -> None:
+            # A store that cannot be read just now will say so at the next commit.
+            with contextlib.suppress(StoreError):
+                if answer.result() and asking:
+                    return scope.reschedule(0)
+            self.loop.call_later(POLL_SECONDS, look)
+
+        timer = self.loop.call_later(POLL_SECONDS, look)
+        try:
+            async with scope:
+                if not self.streaming:
+                    return await attempt.asend(timeout, span)
+                reply = await attempt.aopen(timeout, span)
+                try:
+                    while (events := await reply.read()) is not None:
+                        await show(events)
+                    return reply.response
+                finally:
+                    await reply.close()
+        except TimeoutError:
+            if scope.expired():
+                return None
+            raise
+        finally:
+            asking = False
+            timer.cancel()
+
+    async def resolve(self, awaitable: Awaitable[T]) -> T:
+        return await awaitable
+
+    async def emit(self, event: Any) -> None:
+        if self._events is not None:
+            await self._events.put(event)
+
+    def report(self, job: Job) -> None:
+        self._ended.append(job)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self.loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
+
+    async def next_job(self, timeout: float) -> Job | None:
+        if not self._ended:
+            self._woken = self.loop.create_future()
+            timer = self.loop.call_later(timeout, self._wake)
+            try:
+                await self._woken
+            finally:
+                timer.cancel()
+        return self._ended.popleft() if self._ended else None
+
+    def spawn(self, job: Job, work: Callable[[Waiter], Coroutine[Any, Any, object]]) -> None:
+        job.run_in_loop(lambda: work(Awaiting()), self.loop)

@@ -1,0 +1,39 @@
+"""The pytest plugin. It does nothing to a test that does not ask for its fixture."""
+
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import pytest
+
+from trimtab.runs import agent, stores
+from trimtab.runs.store import RunStore
+from trimtab.transport.protocol import HttpRequest
+
+
+@pytest.fixture
+def trimtab_sandbox(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> RunStore:
+    """Every agent uses the empty store that this returns, and no call leaves the machine."""
+    from trimtab.transport.curl import CurlTransport
+
+    path = tmp_path / "trimtab-runs.db"
+    sandbox = RunStore(path)
+    monkeypatch.setenv("TRIMTAB_STORE", str(path))
+    monkeypatch.setattr(stores, "open_store", lambda spec=None: sandbox.backend)
+    monkeypatch.setattr(agent, "store_at", lambda where: sandbox)
+
+    def refuse(what: str) -> None:
+        pytest.fail(f"This test tried to reach {what}. Use trimtab.testing's ScriptedModel or Recording.")
+
+    def guarded(method: Any) -> Any:
+        def send(self: object, request: HttpRequest, timeout: float) -> Any:
+            if (host := urlsplit(request.url).hostname) not in ("localhost", "127.0.0.1", "::1"):
+                refuse(str(host))
+            return method(self, request, timeout)
+
+        return send
+
+    for name in ("send", "asend", "open", "aopen"):
+        monkeypatch.setattr(CurlTransport, name, guarded(getattr(CurlTransport, name)))
+    monkeypatch.setattr(program.Program, "__init__", lambda *_, **__: refuse("a vendor's program"))
+    return sandbox

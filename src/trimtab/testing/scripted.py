@@ -1,0 +1,140 @@
+"""A model that follows a script. Everything between it and the agent is the real thing."""
+
+import inspect
+import itertools
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from trimtab.client import Client
+from trimtab.core.errors import ModelError
+from trimtab.providers.registry import Provider
+from trimtab.runs.agent import Agent
+from trimtab.runs.tools import Tool
+from trimtab.schema.values import encode_result
+from trimtab.testing.canned import CannedTransport
+from trimtab.transport.protocol import HttpRequest, HttpResponse
+
+
+class _Call(Struct):
+    tool: object
+    arguments: str
+
+
+class _Answer(Struct):
+    value: object
+
+
+class _Refusal(Struct):
+    reason: str
+
+
+def call(tool: Callable[..., Any] | Agent[Any] | str, /, *args: Any, **kwargs: Any) -> _Call:
+    """A step that calls one of the agent's tools. Put several in a list to call them together."""
+    if isinstance(tool, Agent):
+        tool = tool.as_tool()
+    if not isinstance(tool, str):
+        bound = inspect.signature(tool).bind_partial(*args, **kwargs)  # A mistyped name fails here.
+        kwargs = dict(zip(bound.arguments, args, strict=False)) | kwargs
+    return _Call(tool, encode_result(kwargs))
+
+
+def answer(value: object) -> _Answer:
+    """A step that gives a typed answer. Only a str needs this; any other value is a step by itself."""
+    return _Answer(value)
+
+
+def refusal(reason: str = "I can't help with that.") -> _Refusal:
+    return _Refusal(reason)
+
+
+class ScriptedModel(CannedTransport):
+    """Each request takes the next step.
+
+    A step is text, a value of the answer type, `call(...)`, a list of calls, `refusal()`, a `ModelError`
+    to raise, or a function from the request's body to any of those.
+    """
+
+    name = "scripted:model"
+
+    def __init__(self, *steps: object) -> None:
+        self.steps = deque(steps)
+        """What is left."""
+        self.requests: list[dict[str, Any]] = []
+        """The bodies sent so far, in the Chat Completions dialect."""
+        row = Provider("scripted", "chat", "http://localhost/scripted", default_key="scripted")
+        self.client = Client(providers=[row], transport=self, env={})
+        self._ids = itertools.count(1)
+
+    @contextmanager
+    def standing_in(self, *agents: Agent[Any]) -> Iterator["ScriptedModel"]:
+        """Be these agents' model for a while. Raises at the end if steps are left."""
+        definitions = [
+            agent._definition for agent in agents
+        ]  # Shared with any parent that delegates to them.
+        before = [(each.models, each.client) for each in definitions]
+        try:
+            for each in definitions:
+                each.models, each.client, each.latest = (self.name,), self.client, None
+            yield self
+        finally:
+            for each, (models, client) in zip(definitions, before, strict=True):
+                each.models, each.client, each.latest = models, client, None
+        if self.steps:
+            raise AssertionError(f"The script has {len(self.steps)} steps left, from {self.steps[0]!r}.")
+
+    def send(self, request: HttpRequest, timeout: float) -> HttpResponse:
+        body = msgspec.json.decode(request.body)
+        self.requests.append(body)
+        if not self.steps:
+            raise AssertionError(f"The script has no step left for this message: {body['messages'][-1]}")
+        step = self.steps.popleft()
+        if inspect.isfunction(step):
+            step = step(body)
+        if isinstance(step, ModelError):
+            raise step
+        message = self._message(step, body)
+        finish = "tool_calls" if "tool_calls" in message else "stop"
+        # About four bytes to a token, so that limits can be tested.
+        usage = {
+            "prompt_tokens": len(request.body) // 4,
+            "completion_tokens": len(str(message)) // 4,
+            "cost": 0,
+        }
+        if not body.get("stream"):
+            whole = {"choices": [{"message": message, "finish_reason": finish}], "usage": usage}
+            return HttpResponse(200, {"content-type": "application/json"}, msgspec.json.encode(whole))
+        words = re.findall(r"\s*\S+|\s+", message.pop("content", ""))
+        chunks: list[object] = [{"choices": [{"delta": {"content": word}}]} for word in words]
+        chunks.append({"choices": [{"delta": message, "finish_reason": finish}], "usage": usage})
+        events = b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+        return HttpResponse(200, {"content-type": "text/event-stream"}, events + b"data: [DONE]\n\n")
+
+    def _message(self, step: object, body: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(step, str):
+            return {"content": step}
+        if isinstance(step, _Refusal):
+            return {"refusal": step.reason}
+        calls: list[Any] = step if isinstance(step, list) else [step]
+        if calls and all(isinstance(each, _Call) for each in calls):
+            return {"tool_calls": [self._call(index, each) for index, each in enumerate(calls)]}
+        value = step.value if isinstance(step, _Answer) else step
+        schema = body.get("response_format", {}).get("json_schema", {}).get("schema", {})
+        text = encode_result({"answer": value})
+        own = msgspec.json.decode(text, type=dict[str, msgspec.Raw])["answer"]
+        plain = msgspec.json.decode(own)
+        has_the_key = isinstance(plain, dict) and plain.keys() == {"answer"}
+        wrapped = list(schema.get("properties", ())) == ["answer"] and not has_the_key
+        return {"content": text if wrapped else bytes(own).decode()}
+
+    def _call(self, index: int, step: _Call) -> dict[str, Any]:
+        tool = step.tool
+        if callable(tool):
+            tool = (tool if isinstance(tool, Tool) else Tool(tool, {})).name
+        function = {"name": tool, "arguments": step.arguments}
+        return {"index": index, "id": f"call_{next(self._ids)}", "type": "function", "function": function}
