@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 
 class RouteRule(Struct, frozen=True):
@@ -63,7 +64,8 @@ class ModelInfo(_Record, frozen=True):
     provider: str
     api_family: str
     aliases: tuple[str, ...] = ()
-    origin: ModelOrigin = ModelOrigin()
+    origin: ModelOrigin | None = None
+    """None for one of the provider's own models."""
     inference: InferenceInfo | None = None
     extensions: dict[str, Any] | None = None
 
@@ -71,6 +73,8 @@ class ModelInfo(_Record, frozen=True):
         for name in ("id", "provider", "api_family"):
             if not getattr(self, name):
                 raise ValueError(f"A model's {name} must not be empty")
+        if self.origin == ModelOrigin():
+            force_setattr(self, "origin", None)
 
 
 class Resolution(Struct, frozen=True):

@@ -44,7 +44,7 @@ def _fill(row: Provider, template: str, values: dict[str, str]) -> str:
             # Consoles show an endpoint with or without the path that the template adds.
             path = template.partition("}")[2]
             values[name] = value.rstrip("/").removesuffix(path).removesuffix(path.rpartition("/")[0])
-        elif not re.fullmatch(r"[\w-]+|[\w.-]+:[\w-]+", value, re.ASCII):
+        elif not re.fullmatch(r"[\w-]+", value, re.ASCII):
             # The value becomes part of a host or path, where anything more could send the key elsewhere.
             raise NotConfiguredError(
                 f"{name} is {value!r}, which cannot be part of the address of {row.name}. "

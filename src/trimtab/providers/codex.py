@@ -17,7 +17,7 @@ from trimtab.core.errors import MissingCredentialError
 from trimtab.core.lm import Endpoint
 from trimtab.core.request import Request
 from trimtab.providers.credentials import Key
-from trimtab.providers.endpoint import StreamingEndpoint
+from trimtab.providers.endpoint import HttpEndpoint, StreamOnly
 from trimtab.providers.lm import ProviderLM
 
 
@@ -39,9 +39,13 @@ class _Claims(Struct):
     account: _Account = field(default_factory=_Account, name="https://api.openai.com/auth")
 
 
+class _CodexEndpoint(StreamOnly, HttpEndpoint):
+    pass
+
+
 class CodexLM(ProviderLM):
     def bind(self, request: Request, *, stream: bool = False) -> Endpoint:
-        return self._bind(request, True, StreamingEndpoint)
+        return self._bind(request, True, _CodexEndpoint)
 
     def check_credentials(self) -> None:
         self._sign()
@@ -67,7 +71,7 @@ def _read_login(path: str) -> Key | str:
         with open(path, encoding="utf-8-sig") as file:
             tokens = msgspec.json.decode(file.read(), type=_Login).tokens
     except FileNotFoundError:
-        return 'does not exist (if Codex uses the keyring, set cli_auth_credentials_store = "file" in its config)'
+        return 'does not exist (if Codex uses the keyring, set its cli_auth_credentials_store to "file")'
     except OSError as error:
         return f"cannot be read ({error.strerror})"
     except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -89,7 +93,7 @@ def _read_login(path: str) -> Key | str:
         ("openai-beta", "responses=experimental"),
         ("originator", "trimtab"),
     )
-    return Key(headers, token)
+    return Key(headers, token, "Run `codex login`, then call again.")
 
 
 def _claims(token: str) -> _Claims:

@@ -22,9 +22,10 @@ _HIDDEN = "[key]"
 class Key:
     """The headers that sign a request. They travel in this object so that no traceback can print them."""
 
-    __slots__ = ("_secret", "headers")
+    __slots__ = ("_if_refused", "_secret", "headers")
 
-    def __init__(self, headers: Headers = (), secret: str = "") -> None:
+    def __init__(self, headers: Headers = (), secret: str = "", if_refused: str = "") -> None:
+        self._if_refused = if_refused
         self.headers = headers
         self._secret = secret
 
@@ -37,7 +38,8 @@ class Key:
 
     def scrub(self, error: ModelError) -> ModelError:
         """Providers echo keys in their errors, and an HTTP library's exceptions and frames hold them."""
-        error.args = (redact(str(error), self._secret),)
+        advice = f" {self._if_refused}" if self._if_refused and error.status == 401 else ""
+        error.args = (redact(str(error), self._secret) + advice,)
         if error.provider_code:
             error.provider_code = redact(error.provider_code, self._secret)
         error.__cause__ = error.__context__ = None
@@ -56,7 +58,8 @@ def redact(text: str, secret: str) -> str:
         # A key as short as "k" must not eat into ordinary words.
         return re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", _HIDDEN, text)
     fragments = {secret[i : i + _FRAGMENT] for i in range(len(secret) - _FRAGMENT + 1)}
-    pieces, shown_from = [], 0
+    pieces: list[str] = []
+    shown_from = 0
     for i in range(len(text)):
         if text[i : i + _FRAGMENT] in fragments:
             if i > shown_from or not pieces:
@@ -137,7 +140,7 @@ class Credentials:
             )
         if secret[0] in "\"'" and secret[-1] == secret[0]:
             return self._error("holds a key with quotes around it. Take the quotes off.")
-        return Key(_signing(row, secret), secret)
+        return Key(_signing(row, secret), secret, f"The key came from {self._source()}.")
 
     def _missing(self) -> MissingCredentialError:
         row = self._row
@@ -151,8 +154,10 @@ class Credentials:
 
     def _error(self, what: str) -> MissingCredentialError:
         row = self._row
-        source = env_key(row, self._env) if self._given is None else f"api_keys[{row.name!r}]"
-        return MissingCredentialError(f"{source} {what}", provider=row.name, env_keys=row.env_keys)
+        return MissingCredentialError(f"{self._source()} {what}", provider=row.name, env_keys=row.env_keys)
+
+    def _source(self) -> str | None:
+        return env_key(self._row, self._env) if self._given is None else f"api_keys[{self._row.name!r}]"
 
 
 def _signing(row: Provider, key: str) -> Headers:

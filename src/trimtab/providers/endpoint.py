@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from trimtab.core.errors import ModelError
+from trimtab.core.lm import Endpoint
 from trimtab.core.messages import Message
 from trimtab.core.request import Deadlines
 from trimtab.core.response import Response
@@ -102,10 +103,10 @@ class HttpEndpoint:
         key.scrub(error)
 
 
-class StreamingEndpoint(HttpEndpoint):
+class StreamOnly:
     """For a service that only streams: a whole reply is a stream read to its end."""
 
-    def send(self, body: bytes, deadlines: Deadlines) -> Response[Any]:
+    def send(self: Endpoint, body: bytes, deadlines: Deadlines) -> Response[Any]:
         reply = self.open(body, Deadlines(deadlines.whole_call, None, None))
         try:
             while reply.read() is not None:
@@ -114,7 +115,7 @@ class StreamingEndpoint(HttpEndpoint):
             reply.close()
         return reply.response
 
-    async def asend(self, body: bytes, deadlines: Deadlines) -> Response[Any]:
+    async def asend(self: Endpoint, body: bytes, deadlines: Deadlines) -> Response[Any]:
         reply = await self.aopen(body, Deadlines(deadlines.whole_call, None, None))
         try:
             while await reply.read() is not None:

@@ -75,7 +75,9 @@ class Listing:
         page = _Page(decoded) if isinstance(decoded, list) else decoded  # Together sends a bare array.
         entries = page.models if page.data is msgspec.UNSET else page.data
         if entries is msgspec.UNSET:
-            raise self._unreadable("it has neither 'data' nor 'models'")
+            if len(self._asked) == 1:
+                raise self._unreadable("it has neither 'data' nor 'models'")
+            entries = None  # Google leaves an empty list out, as on a last page.
         models = [self._model(entry) for entry in entries or ()]
         self._models.update((model.id, model) for model in models)
         self.next_path = self._path_after(page, models)

@@ -8,8 +8,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from trimtab.core.errors import ModelError, TrimtabError
-from trimtab.core.events import Delta, ReasoningDelta, TextDelta, ToolCallDelta
-from trimtab.core.messages import Message
+from trimtab.core.events import Delta
 from trimtab.core.request import Deadlines
 from trimtab.core.response import Response
 from trimtab.providers.credentials import Key
@@ -84,10 +83,11 @@ class Reading:
 
     def begin(self, status: int, headers: Mapping[str, str]) -> bool:
         """Whether the status is a success."""
+        self._quiet_end = None
         if 200 <= status < 300:
             return True
         self._decoder = _ErrorBody(self._provider, status, headers)
-        self._patience, self._quiet_end = min(self._patience, ERROR_WAIT), None
+        self._patience = min(self._patience, ERROR_WAIT)
         return False
 
     def timeout(self) -> float:
@@ -104,9 +104,9 @@ class Reading:
         """Empty `data` is the end of the body, which sets `response` or raises."""
         decoder = self._decoder
         if not data:
+            last = decoder.feed(b"")
             self.response = decoder.finish()
-            # A server that ignores the request to stream sends the whole reply and no delta.
-            return () if self._has_output else _as_deltas(self.response.message)
+            return last
         if self._is_done:
             return ()
         deltas = decoder.feed(data)
@@ -162,13 +162,6 @@ class Reading:
 
 def unfinished() -> TrimtabError:
     return TrimtabError("The stream has not ended, so it has no response yet. Iterate over it first.")
-
-
-def _as_deltas(message: Message) -> list[Delta]:
-    deltas: list[Delta] = [ReasoningDelta(message.reasoning)] if message.reasoning else []
-    if message.text:
-        deltas.append(TextDelta(message.text))
-    return deltas + [ToolCallDelta(i, c.id, c.name, c.arguments) for i, c in enumerate(message.tool_calls)]
 
 
 class HttpReply:

@@ -44,7 +44,7 @@ class ModelRegistry:
 
     def matches(self, name: str) -> list[ModelInfo]:
         """The entries with this id, or if there are none, those with this alias."""
-        return list(self._by_id.get(name) or self._by_alias.get(name, ()))
+        return list(self._by_id.get(name) or self._by_alias.get(name, []))
 
     def names(self) -> list[str]:
         return [*self._by_id, *self._by_alias]

@@ -35,6 +35,7 @@ _KNOWN_ELSEWHERE = {
     "google-vertex": "vertex",
     "grok": "xai",
     "hosted-vllm": "vllm",
+    "ollama-chat": "ollama",
     "openai-responses": "openai",
     "vertex-ai": "vertex",
 }
@@ -89,8 +90,8 @@ class Resolver(Struct, frozen=True):
         raise self._unknown(
             name,
             f"{who} sends {name!r} to {provider!r}, which is not a known provider. "
-            f"{suggestion(provider, self.providers)}Describe it as a Provider row and pass that in providers=, "
-            "or construct a ProviderLM from the row directly.",
+            f"{suggestion(provider, self.providers)}Describe it as a Provider row, "
+            "then pass that in providers= or construct a ProviderLM from it directly.",
             tried,
         )
 

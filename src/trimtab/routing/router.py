@@ -24,7 +24,7 @@ from trimtab.routing.options import by_provider, checked_rules, provider_table
 from trimtab.routing.resolve import DEFAULT_RULES, Resolver, plain, suggestion
 from trimtab.transport.protocol import Transport
 
-_ADAPTERS = {
+DIALECT_NAMES = {
     "chat": "Chat Completions",
     "responses": "Responses",
     "messages": "Messages",
@@ -88,7 +88,7 @@ class _Router:
             plain(model),
             route.model,
             row.name,
-            row.factory.rpartition(":")[2] if row.factory else _ADAPTERS[row.dialect],
+            row.factory.rpartition(":")[2] if row.factory else DIALECT_NAMES[row.dialect],
             route.source,
             route.rule,
             None if row.name in self._keys else env_key(row, self._env),
