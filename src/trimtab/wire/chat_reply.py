@@ -252,7 +252,7 @@ class ChatDecoder(StreamDecoder):
             return None if name or fragment.id else self._open[None] if self._calls and arguments else None
         if fragment.id and fragment.id != call.id and not (call.minted and not (name and call.name)):
             return self._open.get(fragment.id) if not name else None
-        if name and call.name and (name != call.name or _starts_again(call.pieces, arguments)):
+        if name and call.name and (name != call.name or _starts_again(call, fragment, arguments)):
             return None
         return call
 
@@ -328,11 +328,13 @@ class ChatDecoder(StreamDecoder):
         )
 
 
-def _starts_again(pieces: list[str], arguments: str) -> bool:
+def _starts_again(call: _OpenCall, fragment: _Call, arguments: str) -> bool:
     """Whether a fragment that repeats the name is a second call, which would otherwise give `{..}{..}`."""
-    return (
-        arguments.startswith(('{"', "{}", "{ ", "{\n")) and bool(pieces) and pieces[-1].rstrip().endswith("}")
-    )
+    if not call.pieces or not call.pieces[-1].endswith("}"):
+        return False
+    if not arguments:
+        return call.minted and fragment.index is None
+    return arguments.startswith('{"') or call.pieces == ["{}"]
 
 
 def _first(*counts: int | None) -> int | None:

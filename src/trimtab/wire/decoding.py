@@ -208,7 +208,7 @@ class StreamDecoder(ABC):
         turn, usage = self.turn(), self.usage()
         ending = self.ending(usage)
         if ending == "filter" or (self.refusal and ending in ("stop", "length")):
-            self.refusal = self.refusal or Refusal("output", self._stated_reason())
+            self.refusal = self.refusal or Refusal("output", self.stated_reason())
             return self._response(turn, "refusal", usage)
         if ending == "length":
             return self._response(turn, "length", usage)
@@ -258,7 +258,7 @@ class StreamDecoder(ABC):
 
         return classify(200, {}, report.args[0] if report.args else body, provider=self.origin.provider)
 
-    def _stated_reason(self) -> str:
+    def stated_reason(self) -> str:
         reason = _quoted(self.reason or "no reason")
         return f"{reason} ({_quoted(self.explanation)})" if self.explanation else reason
 
@@ -288,7 +288,7 @@ class StreamDecoder(ABC):
         return self._error("ended its reply before it was complete. Try again.", "unreachable")
 
     def _stopped(self, ending: Ending | None) -> ModelError:
-        message = f"stopped without an answer, giving {self._stated_reason()}."
+        message = f"stopped without an answer, giving {self.stated_reason()}."
         if ending == "overflow":
             advice = "The context window is full: shorten the conversation, or use a model with a larger one."
             return self._error(f"{message} {advice}", "rejected", ContextOverflowError)

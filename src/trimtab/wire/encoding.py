@@ -47,8 +47,6 @@ class Envelope(ABC):
     dialect: ClassVar[Dialect]
     history_field: ClassVar[str]
     decoder_type: ClassVar[type[StreamDecoder]]
-    path: str
-    headers: tuple[tuple[str, str], ...] = ()
 
     def __init__(self, request: Request, quirks: Quirks, provider: str, stream: bool) -> None:
         self.request = request
@@ -62,6 +60,15 @@ class Envelope(ABC):
         fields = self._with_extra(present(self.fields()))
         opening = dump({**fields, self.history_field: []}).removesuffix(b"]}")
         self._head = opening + _items(self.preamble())
+
+    @property
+    @abstractmethod
+    def path(self) -> str:
+        """What follows the base URL."""
+
+    @property
+    def headers(self) -> tuple[tuple[str, str], ...]:
+        return ()
 
     @abstractmethod
     def fields(self) -> Json:
@@ -244,7 +251,7 @@ def object_arguments(call: ToolCall) -> bytes:
     try:
         check_depth(data)
         _decode_object(data)
-    except (ValueError, msgspec.DecodeError):
+    except ValueError:
         return dump({"unparsed_arguments": text})
     return data
 

@@ -35,11 +35,11 @@ def parse(decode: Callable[[bytes], _T], data: bytes) -> _T:
         check_depth(data)
     try:
         return decode(data)
-    except (ValueError, msgspec.DecodeError):
+    except ValueError:
         pass
     try:
         return decode(_mended(data))
-    except (ValueError, msgspec.DecodeError) as error:
+    except ValueError as error:
         raise BadReply(str(error)) from None
 
 

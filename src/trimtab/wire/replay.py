@@ -44,7 +44,7 @@ def unseal(message: Message) -> Sealed | None:
         if sealed.checksum == _checksum(message.parts, bytes(sealed.blocks)):
             return sealed
         fault = "does not match the turn's text and tool calls"
-    except (ValueError, msgspec.DecodeError):
+    except ValueError:
         fault = "cannot be read"
     raise ModelError(
         f"The provider data of a turn from {origin.provider}:{origin.model} {fault}. Send the turn back "

@@ -1,0 +1,199 @@
+"""Gemini replies. A stream is a series of whole replies, with no closing event."""
+
+from binascii import a2b_base64
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from trimtab.core.events import ReasoningDelta, TextDelta, ToolCallDelta
+from trimtab.core.messages import Attachment, Origin, Part, Reasoning, Text, ToolCall
+from trimtab.core.quirks import Quirks
+from trimtab.core.request import Request
+from trimtab.core.response import Refusal, Usage
+from trimtab.wire.decoding import Ending, Reported, StreamDecoder, Turn
+from trimtab.wire.limits import BadReply, any_json, member, parse
+from trimtab.wire.replay import Block
+
+
+class _Content(Struct, gc=False):
+    parts: list[Raw] | None = None
+
+
+class _Candidate(Struct, rename="camel", gc=False):
+    content: _Content | None = None
+    index: int | None = None
+    finish_reason: str | None = None
+    finish_message: str | None = None
+
+
+class _Feedback(Struct, rename="camel", gc=False):
+    block_reason: str | None = None
+    block_reason_message: str | None = None
+
+
+class _Usage(Struct, rename="camel", gc=False):
+    prompt_token_count: int | None = None
+    candidates_token_count: int | None = None
+    thoughts_token_count: int | None = None
+    cached_content_token_count: int | None = None
+    tool_use_prompt_token_count: int | None = None
+
+
+class _Chunk(Struct, rename="camel", gc=False):
+    candidates: list[_Candidate] | None = None
+    usage_metadata: _Usage | None = None
+    model_version: str | None = None
+    response_id: str | None = None
+    prompt_feedback: _Feedback | None = None
+    error: Any = None
+
+
+class _Arguments(Struct, gc=False):
+    args: Raw = Raw(b"{}")
+
+
+class _CallPart(Struct, rename="camel", gc=False):
+    function_call: _Arguments
+
+
+_decode_call = msgspec.json.Decoder(_CallPart).decode
+_FILTERS = (
+    "SAFETY RECITATION BLOCKLIST PROHIBITED_CONTENT SPII IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT "
+    "IMAGE_RECITATION ESCALATION MODEL_ARMOR PUP_LIMITED_DISABLED"
+).split()
+_PLAIN_BLOCKS: tuple[Block, ...] = ({"text": None}, {"functionCall": {}})
+
+
+class GeminiDecoder(StreamDecoder):
+    # CONTINUATION is output cut at a limit of the server's own.
+    endings = {"STOP": "stop", "MAX_TOKENS": "length", "CONTINUATION": "length"} | dict.fromkeys(
+        _FILTERS, "filter"
+    )
+    decode_whole = msgspec.json.Decoder(_Chunk | list[_Chunk], strict=False).decode
+    decode_event = msgspec.json.Decoder(_Chunk, strict=False).decode
+
+    _counts: _Usage | None = None
+    _calls = 0
+    _run: list[str] | None = None
+    """The pieces of the last part, while that is unsigned text that more can join."""
+    _run_is_thought = False
+
+    def __init__(self, origin: Origin, request: Request, quirks: Quirks) -> None:
+        super().__init__(origin, request, quirks)
+        self._parts: list[tuple[Block, Part | list[str] | None]] = []
+
+    def take_whole(self, body: _Chunk | list[_Chunk]) -> None:
+        # A gateway that drops `alt=sse` gives the chunks as one array.
+        for chunk in body if isinstance(body, list) else [body]:
+            self.take_event(chunk)
+        if self.reason is None:
+            raise BadReply("it holds no finished candidate")
+
+    def take_event(self, event: _Chunk) -> None:
+        if event.error:
+            raise Reported(msgspec.json.encode({"error": event.error}))
+        if not self.id:
+            self.id, self.model = event.response_id, event.model_version or self.model
+        counts = event.usage_metadata
+        if counts and (counts.prompt_token_count is not None or counts.candidates_token_count is not None):
+            self._counts = counts
+        for candidate in event.candidates or ():
+            if candidate.index:
+                continue
+            if candidate.content and candidate.content.parts:
+                for part in candidate.content.parts:
+                    self._take_part(bytes(part))
+            if candidate.finish_reason:
+                self.reason, self.explanation = candidate.finish_reason, candidate.finish_message
+            break
+        if (feedback := event.prompt_feedback) and feedback.block_reason:
+            self.reason, self.explanation = feedback.block_reason, feedback.block_reason_message
+            self.refusal = Refusal("prompt", self.stated_reason())
+
+    def _take_part(self, data: bytes) -> None:
+        block = parse(any_json, data)
+        text = member(block, "text", str)
+        thought = block.get("thought") is True
+        # Text is streamed in pieces, which are joined again. A signed part must stay as it came.
+        unsigned = len(block) == 1 + ("thought" in block) and "text" in block
+        if text:
+            self.deltas.append(ReasoningDelta(text) if thought else TextDelta(text))
+            if unsigned and self._run and thought == self._run_is_thought:
+                self._run.append(text)
+                return
+        elif unsigned or not block:
+            return
+        block = {key: value for key, value in block.items() if value is not None}
+        if text and "functionCall" in block:
+            raise BadReply("one part holds both text and a call")
+        self._run = None
+        if text:
+            pieces = [text]
+            self._run, self._run_is_thought = pieces if unsigned else None, thought
+            self._parts.append((block | {"text": None}, pieces))
+        elif "functionCall" in block:
+            self._parts.append(self._call(block, data))
+        elif "inlineData" in block and not thought and (attachment := _attachment(block["inlineData"])):
+            self._parts.append((block | {"inlineData": None}, attachment))
+        else:
+            self._parts.append((block, None))
+
+    def _call(self, block: Block, data: bytes) -> tuple[Block, ToolCall]:
+        function = member(block, "functionCall", dict)
+        if function.get("willContinue") or function.get("partialArgs"):
+            raise BadReply("its calls come as partialArgs; leave streamFunctionCallArguments off")
+        arguments = bytes(parse(_decode_call, data).function_call.args).decode(errors="replace")
+        id = member(function, "id", str)
+        call = ToolCall(id or self.mint_id(self._calls), member(function, "name", str), arguments)
+        if arguments == "null":
+            call = ToolCall(call.id, call.name, "{}")
+        self.deltas.append(ToolCallDelta(self._calls, call.id, call.name, call.arguments))
+        self._calls += 1
+        return block | {"functionCall": {"id": id} if id else {}}, call
+
+    def complete(self) -> bool:
+        return self.reason is not None
+
+    def ending(self, usage: Usage) -> Ending | None:
+        return "filter" if self.refusal else super().ending(usage)
+
+    def turn(self) -> Turn:
+        parts: list[Part] = []
+        blocks = []
+        for block, held in self._parts:
+            if isinstance(held, list):
+                parts.append(
+                    Reasoning("".join(held)) if block.get("thought") is True else Text("".join(held))
+                )
+            elif held:
+                parts.append(held)
+            self.opaque = self.opaque or not block.keys() <= {"text", "functionCall"}
+            blocks.append(block)
+        return parts, None if all([block in _PLAIN_BLOCKS for block in blocks]) else blocks
+
+    def usage(self) -> Usage:
+        counts = self._counts
+        if counts is None:
+            return Usage()
+        # Here a count of zero is left out.
+        return Usage(
+            _sum(counts.prompt_token_count, counts.tool_use_prompt_token_count),
+            _sum(counts.candidates_token_count, counts.thoughts_token_count),
+            counts.cached_content_token_count,
+            None,
+            counts.thoughts_token_count,
+        )
+
+
+def _sum(a: int | None, b: int | None) -> int:
+    return max(a or 0, 0) + max(b or 0, 0)
+
+
+def _attachment(blob: Any) -> Attachment | None:
+    """None for data that is not base64. The part is then only kept for replay."""
+    text = member(blob, "data", str).replace("-", "+").replace("_", "/")
+    try:
+        return Attachment(member(blob, "mimeType", str), a2b_base64(text, strict_mode=True))
+    except ValueError:
+        return None

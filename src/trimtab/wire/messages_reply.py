@@ -1,0 +1,247 @@
+"""Messages replies."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from trimtab.core.events import ReasoningDelta, TextDelta, ToolCallDelta
+from trimtab.core.messages import Origin, Part, Reasoning, Text, ToolCall
+from trimtab.core.quirks import Quirks
+from trimtab.core.request import Request
+from trimtab.core.response import Usage
+from trimtab.wire.decoding import Reported, StreamDecoder, Turn, known
+from trimtab.wire.limits import BadReply, any_json, member, parse
+from trimtab.wire.replay import Block
+
+
+class _OutputDetails(Struct, gc=False):
+    thinking_tokens: int | None = None
+
+
+class _Usage(Struct, gc=False):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    output_tokens_details: _OutputDetails | None = None
+
+
+class _Message(Struct, gc=False):
+    id: str | None = None
+    model: str | None = None
+    content: list[Raw] | None = None
+    stop_reason: str | None = None
+    stop_details: dict[str, Any] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Delta(Struct, gc=False):
+    text: str | None = None
+    partial_json: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    citation: Any = None
+    content: Any = None
+    encrypted_content: str | None = None
+    stop_reason: str | None = None
+    stop_details: dict[str, Any] | None = None
+
+
+class _Event(Struct, gc=False):
+    type: str = ""
+    index: int = 0
+    delta: _Delta | None = None
+    content_block: Raw = Raw()
+    message: _Message | str | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Input(Struct, gc=False):
+    input: Raw = Raw(b"{}")
+
+
+class _OpenBlock(Struct):
+    kind: str
+    block: Block
+    pieces: list[str]
+    """Its text, thoughts or input so far."""
+    call: ToolCall | None = None
+    """With the input that the block started with, which stands if none is streamed."""
+    position: int = 0
+    signature: list[str] = []
+
+
+_decode_input = msgspec.json.Decoder(_Input).decode
+
+
+class MessagesDecoder(StreamDecoder):
+    endings = {
+        "end_turn": "stop",
+        "stop_sequence": "stop",
+        "tool_use": "tool_calls",
+        "max_tokens": "length",
+        "refusal": "filter",
+        "pause_turn": "pause",
+        "compaction": "pause",
+        "model_context_window_exceeded": "overflow",
+        "server_timeout": "transient",
+    }
+    decode_whole = msgspec.json.Decoder(_Message, strict=False).decode
+    decode_event = msgspec.json.Decoder(_Event, strict=False).decode
+
+    _counts: _Usage | None = None
+    _calls = 0
+
+    def __init__(self, origin: Origin, request: Request, quirks: Quirks) -> None:
+        super().__init__(origin, request, quirks)
+        self._blocks: list[_OpenBlock] = []
+        self._open: dict[int, _OpenBlock] = {}
+
+    def take_whole(self, body: _Message) -> None:
+        if body.error:
+            raise Reported
+        if body.content is None and body.stop_reason is None:
+            raise BadReply("it holds no message")
+        self._take_message(body)
+
+    def _take_message(self, message: _Message) -> None:
+        self.id, self.model = message.id, message.model
+        self._take_ending(message, message.usage)
+        for index, block in enumerate(message.content or ()):
+            self._start(index, bytes(block))
+            self._stop(index)
+
+    def take_event(self, event: _Event) -> None:
+        kind, delta = event.type, event.delta
+        if kind == "content_block_delta" and delta:
+            if delta.text and (block := self._open.get(event.index)) and block.kind == "text":
+                block.pieces.append(delta.text)
+                self.deltas.append(TextDelta(delta.text))
+            else:
+                self._take_delta(event.index, delta)
+        elif kind == "content_block_start":
+            self._start(event.index, bytes(event.content_block))
+        elif kind == "content_block_stop":
+            self._stop(event.index)
+        elif kind == "message_start" and isinstance(event.message, _Message):
+            if self._blocks:
+                raise BadReply("a second message starts inside the first")
+            self._take_message(event.message)
+        elif kind == "message_delta":
+            self._take_ending(delta or _Delta(), event.usage)
+        elif kind == "message_stop":
+            self.done = True
+        elif kind == "error" or event.error:
+            raise Reported
+
+    def _start(self, index: int, data: bytes) -> None:
+        block = parse(any_json, data)
+        kind = member(block, "type", str)
+        opened = self._open[index] = _OpenBlock(kind, block, [])
+        if kind in ("text", "thinking"):
+            if text := member(block, kind, str):
+                opened.pieces.append(text)
+                self.deltas.append(TextDelta(text) if kind == "text" else ReasoningDelta(text))
+        elif kind == "tool_use":
+            id = member(block, "id", str) or self.mint_id(self._calls)
+            arguments = bytes(parse(_decode_input, data).input).decode(errors="replace")
+            opened.call, opened.position = ToolCall(id, member(block, "name", str), arguments), self._calls
+            self._calls += 1
+            self.deltas.append(ToolCallDelta(opened.position, id, opened.call.name, ""))
+        self._blocks.append(opened)
+
+    def _stop(self, index: int) -> None:
+        block = self._open.pop(index, None)
+        if block and block.call and not block.pieces:
+            self._add_arguments(block, block.call.arguments)
+
+    def _add_arguments(self, block: _OpenBlock, text: str) -> None:
+        block.pieces.append(text)
+        if block.call:
+            self.deltas.append(ToolCallDelta(block.position, block.call.id, block.call.name, text))
+
+    def _take_delta(self, index: int, delta: _Delta) -> None:
+        block = self._open.get(index)
+        if block is None:
+            raise BadReply(f"a delta is for block {index}, which is not open")
+        if delta.partial_json and block.kind not in ("text", "thinking"):
+            self._add_arguments(block, delta.partial_json)
+        elif delta.thinking and block.kind == "thinking":
+            block.pieces.append(delta.thinking)
+            self.deltas.append(ReasoningDelta(delta.thinking))
+        elif delta.signature:
+            block.signature.append(delta.signature)
+        elif delta.citation:
+            citations = block.block["citations"] = member(block.block, "citations", list)
+            citations.append(delta.citation)
+        elif block.kind == "compaction":
+            block.pieces += [delta.content] if isinstance(delta.content, str) else []
+            if delta.encrypted_content:
+                block.block["encrypted_content"] = delta.encrypted_content
+
+    def _take_ending(self, ending: _Message | _Delta, counts: _Usage | None) -> None:
+        self.reason = ending.stop_reason or self.reason
+        if details := ending.stop_details:
+            said = [details.get("category"), details.get("explanation")]
+            self.explanation = ": ".join([text for text in said if isinstance(text, str)])
+        if counts and self._counts:
+            # Counts are running totals, and a later event may give only some of them.
+            for name in counts.__struct_fields__:
+                if getattr(counts, name) is None:
+                    setattr(counts, name, getattr(self._counts, name))
+        self._counts = counts or self._counts
+
+    def turn(self) -> Turn:
+        parts: list[Part] = []
+        blocks = []
+        plain = True
+        for opened in self._blocks:
+            text = "".join(opened.pieces)
+            block = dict(opened.block)
+            if opened.call:
+                parts.append(ToolCall(opened.call.id, opened.call.name, text or opened.call.arguments))
+                block = _without(block, "id", "name", "input")
+            elif opened.kind == "text":
+                parts.append(Text(text))
+                block = _without(block, "text")
+            elif opened.kind in ("thinking", "redacted_thinking"):
+                parts.append(Reasoning(text))
+                block.pop("thinking", None)
+                if opened.signature:
+                    block["signature"] = "".join(opened.signature)
+            elif opened.kind == "compaction":
+                block["content"] = text or block.get("content")
+            elif text:
+                block["input"] = _server_input(text)
+            if opened.kind not in ("text", "tool_use") or "citations" in block:
+                self.opaque, plain = True, False
+            plain = plain and len(block) == 1
+            blocks.append(block)
+        return parts, None if plain else blocks
+
+    def usage(self) -> Usage:
+        counts = self._counts
+        if counts is None:
+            return Usage()
+        fresh = known(counts.input_tokens)
+        read, written = known(counts.cache_read_input_tokens), known(counts.cache_creation_input_tokens)
+        details = counts.output_tokens_details
+        total = None if fresh is None else fresh + (read or 0) + (written or 0)
+        return Usage(
+            total, known(counts.output_tokens), read, written, details and known(details.thinking_tokens)
+        )
+
+
+def _without(block: Block, *held: str) -> Block:
+    """Less what the part holds, and what says nothing."""
+    return {key: value for key, value in block.items() if key not in held and value not in (None, [])}
+
+
+def _server_input(text: str) -> Any:
+    try:
+        return parse(any_json, text.encode())
+    except BadReply:
+        return {"unparsed_arguments": text}

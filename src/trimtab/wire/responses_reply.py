@@ -1,0 +1,254 @@
+"""Responses replies. Finished items are the truth; deltas stand in only for items that never finish."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from trimtab.core.events import ReasoningDelta, TextDelta, ToolCallDelta
+from trimtab.core.messages import Origin, Part, Reasoning, Text, ToolCall
+from trimtab.core.quirks import Quirks
+from trimtab.core.request import Request
+from trimtab.core.response import Refusal, Usage
+from trimtab.wire.decoding import Reported, StreamDecoder, Turn, known
+from trimtab.wire.limits import BadReply, member
+from trimtab.wire.replay import Block
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class _Usage(Struct, gc=False):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
+
+
+class _Incomplete(Struct, gc=False):
+    reason: str | None = None
+
+
+class _Response(Struct, gc=False):
+    id: str | None = None
+    model: str | None = None
+    status: str | None = None
+    output: list[dict[str, Any]] | None = None
+    usage: _Usage | None = None
+    incomplete_details: _Incomplete | None = None
+    error: Any = None
+    detail: Any = None
+
+
+class _Event(Struct, gc=False):
+    type: str = ""
+    output_index: int | None = None
+    item_id: str | None = None
+    delta: Any = None
+    item: dict[str, Any] | None = None
+    response: _Response | None = None
+    error: Any = None
+
+
+class _OpenItem(Struct):
+    item: Block
+    pieces: list[str]
+    """The deltas shown so far."""
+    finished: bool = False
+    call: ToolCallDelta | None = None
+
+
+_ITEM_OF_DELTA = {
+    "response.output_text.delta": "message",
+    "response.function_call_arguments.delta": "function_call",
+    "response.reasoning_summary_text.delta": "reasoning",
+    "response.reasoning_text.delta": "reasoning",
+    "response.reasoning.delta": "reasoning",
+}
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.done")
+
+
+class ResponsesDecoder(StreamDecoder):
+    endings = {
+        "completed": "stop",
+        "max_output_tokens": "length",
+        "max_tokens": "length",
+        "content_filter": "filter",
+    }
+    decode_whole = msgspec.json.Decoder(_Response, strict=False, float_hook=Raw).decode
+    decode_event = msgspec.json.Decoder(_Event, strict=False, float_hook=Raw).decode
+
+    _counts: _Usage | None = None
+    _calls = 0
+
+    def __init__(self, origin: Origin, request: Request, quirks: Quirks) -> None:
+        super().__init__(origin, request, quirks)
+        self._items: list[_OpenItem] = []
+        self._open: dict[int | str | None, _OpenItem] = {}
+
+    def take_whole(self, body: _Response) -> None:
+        self._take_response(body)
+        if body.status is None:
+            raise BadReply("it holds no response")
+
+    def _take_response(self, response: _Response) -> None:
+        self.id, self.model = response.id or self.id, response.model or self.model
+        self._counts = response.usage
+        details = response.incomplete_details
+        self.reason = (details and details.reason) or response.status
+        # The last event repeats the items, but may leave some out, or encrypt their reasoning anew.
+        output = response.output or ()
+        if len(output) > sum([opened.finished for opened in self._items]) and len(output) >= len(self._items):
+            for position, item in enumerate(output):
+                streamed = self._items[position] if position < len(self._items) else self._add(item)
+                self._finish(streamed, item)
+        if response.error or response.detail:
+            raise Reported
+
+    def take_event(self, event: _Event) -> None:
+        # llama.cpp gives no index, and Copilot changes the id from event to event.
+        key = event.item_id if event.output_index is None else event.output_index
+        if kind := _ITEM_OF_DELTA.get(event.type):
+            text = event.delta
+            if type(text) is not str:
+                raise BadReply(f"the delta of a {event.type} event is not text")
+            opened = self._open.get(key)
+            if opened is None or opened.item.get("type") != kind:
+                opened = self._open[key] = self._unannounced(kind)
+            self._show(opened, kind, text)
+        elif event.item is not None and event.type in (
+            "response.output_item.added",
+            "response.output_item.done",
+        ):
+            self._take_item(
+                member(event.item, "id", str) or None if key is None else key, event.item, event.type
+            )
+        elif event.type == "response.reasoning_summary_part.added":
+            if (opened := self._open.get(key)) and opened.pieces:
+                self._show(opened, "reasoning", "\n\n")
+        elif event.type == "error" or event.error:
+            raise Reported
+        elif event.response and event.type in _LAST_EVENTS:
+            self.done = True
+            if event.type != "response.done":
+                event.response.status = event.response.status or event.type.removeprefix("response.")
+            self._take_response(event.response)
+        elif event.response:
+            self.id, self.model = event.response.id, event.response.model
+
+    def _unannounced(self, kind: str) -> _OpenItem:
+        last = self._items[-1] if self._items else None
+        return (
+            last
+            if last and not last.finished and last.item.get("type") == kind
+            else self._add({"type": kind})
+        )
+
+    def _take_item(self, key: int | str | None, item: Block, event: str) -> None:
+        if event.endswith("added"):
+            self._open[key] = self._add(item)
+            return
+        opened = self._open.pop(key, None)
+        last = self._items[-1] if self._items else None
+        if opened is None and last and not last.finished and last.item.get("type") == item.get("type"):
+            opened = last
+        self._finish(opened or self._add(item), item)
+
+    def _add(self, item: Block) -> _OpenItem:
+        opened = _OpenItem(item, [])
+        if member(item, "type", str) == "function_call":
+            id = member(item, "call_id", str) or self.mint_id(self._calls)
+            opened.call = ToolCallDelta(self._calls, id, member(item, "name", str), "")
+            self._calls += 1
+            self.deltas.append(opened.call)
+        self._items.append(opened)
+        return opened
+
+    def _show(self, opened: _OpenItem, kind: str, text: str) -> None:
+        if not text:
+            return
+        opened.pieces.append(text)
+        if call := opened.call:
+            self.deltas.append(ToolCallDelta(call.index, call.id, call.name, text))
+        else:
+            self.deltas.append(TextDelta(text) if kind == "message" else ReasoningDelta(text))
+
+    def _finish(self, opened: _OpenItem, item: Block) -> None:
+        opened.item, opened.finished = item, True
+        if opened.pieces:
+            return
+        kind = member(item, "type", str)
+        if kind == "function_call":
+            self._show(opened, kind, member(item, "arguments", str))
+        elif kind in ("message", "reasoning"):
+            entries = member(item, "summary", list) + member(item, "content", list)
+            texts = filter(None, [member(entry, "text", str) for entry in entries])
+            self._show(opened, kind, ("" if kind == "message" else "\n\n").join(texts))
+
+    def turn(self) -> Turn:
+        parts: list[Part] = []
+        blocks = []
+        for position, opened in enumerate(self._items):
+            item = {key: value for key, value in opened.item.items() if value is not None}
+            kind = member(item, "type", str)
+            streamed = None if opened.finished else "".join(opened.pieces)
+            if kind == "function_call":
+                id = member(item, "call_id", str) or (
+                    opened.call.id if opened.call else self.mint_id(position)
+                )
+                parts.append(
+                    ToolCall(id, member(item, "name", str), streamed or member(item, "arguments", str))
+                )
+                item = {key: item[key] for key in item if key not in ("call_id", "name", "arguments")}
+            elif kind == "message":
+                if streamed:
+                    item["content"] = [{"type": "output_text", "text": streamed, "annotations": []}]
+                parts += map(Text, self._hollow(item))
+                item["role"] = "assistant"
+            elif kind == "reasoning":
+                if streamed is not None:
+                    item.pop("encrypted_content", None)  # Until the item is done, this may be partial.
+                    item["summary"] = [{"type": "summary_text", "text": streamed}] if streamed else []
+                parts += map(Reasoning, self._hollow(item) or [""])
+                item.setdefault("summary", [])
+                item.pop("status", None)  # Refused on the way back.
+            self.opaque = self.opaque or kind not in ("message", "function_call")
+            blocks.append(item)
+        return parts, blocks or None
+
+    def _hollow(self, item: Block) -> list[str]:
+        """Take the texts out of an item, and leave a null where each is to go back."""
+        texts = []
+        for field in ("summary", "content"):
+            entries = []
+            for entry in member(item, field, list):
+                text = member(entry, "text", str)
+                entry = {
+                    key: value for key, value in entry.items() if value is not None and key != "logprobs"
+                }
+                if text:
+                    texts.append(text)
+                    entry["text"] = None
+                if refusal := member(entry, "refusal", str):
+                    self.refusal = Refusal("model", refusal)
+                self.opaque = self.opaque or bool(refusal or entry.get("annotations"))
+                entries.append(entry)
+            if field in item:
+                item[field] = entries
+        return texts
+
+    def usage(self) -> Usage:
+        counts = self._counts
+        if counts is None:
+            return Usage()
+        inputs, outputs = counts.input_tokens_details, counts.output_tokens_details
+        return Usage(
+            known(counts.input_tokens),
+            known(counts.output_tokens),
+            inputs and known(inputs.cached_tokens),
+            inputs and known(inputs.cache_write_tokens),
+            outputs and known(outputs.reasoning_tokens),
+        )
