@@ -64,7 +64,7 @@ class ToolDerivation:
 
     @property
     def defaults(self) -> Mapping[str, Any]:
-        """What each optional parameter is when the model leaves it out. A default factory runs on each access."""
+        """The value of each optional parameter when it is left out. A default factory runs on each access."""
         fixed = {each.name: each.default for each in self._members if not each.required and not each.supply}
         return with_supplied(self._members, fixed)
 
@@ -173,10 +173,11 @@ class _Source:
                 break
             layers.append(fn)
         self.function = fn
+        self.outermost = next(filter(inspect.isfunction, layers), fn)
         self.scope = Scope(fn, holder)
         named = [layer for layer in layers if _is_named(layer)] or layers
         self.name: str = getattr(named[0], "__name__", type(named[0]).__name__)
-        if inspect.isroutine(named[0]) or hasattr(named[0], "__name__"):
+        if hasattr(named[0], "__name__"):
             self.docstring = inspect.getdoc(named[0])
         else:  # A callable object: its method says more of the parameters than its class does.
             self.docstring = fn.__doc__ or named[0].__doc__
@@ -186,13 +187,8 @@ class _Source:
             raise self.error(
                 "it is not a function. To take a class as input, write a function with it as a parameter"
             )
-        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
-            if (
-                self.fn is self.function
-                or inspect.ismethod(self.fn)
-                or isinstance(self.fn, functools.partial)
-            ):
-                raise self.error("it is a generator, so calling it would run nothing. Return a list instead")
+        if inspect.isgeneratorfunction(self.outermost) or inspect.isasyncgenfunction(self.outermost):
+            raise self.error("it is a generator, so calling it would run nothing. Return a list instead")
         if not _TOOL_NAME.fullmatch(name):
             raise self.error(
                 f"{name!r} is not 1 to 64 ASCII letters, digits, '_' or '-'. Pass another with name="
@@ -233,6 +229,7 @@ def _annotation(parameter: inspect.Parameter, scope: Scope, *, overridden: bool)
 
 def _is_context(annotation: Resolved) -> bool:
     options = get_args(annotation.type) if is_union(annotation.type) else (annotation.type,)
+    options = tuple(resolve(option, annotation.scope).type for option in options)
     return Context in options and all(option in (Context, type(None)) for option in options)
 
 

@@ -101,7 +101,7 @@ def test_for(keyword: str, argument: Any) -> Test:
 
 
 def regex(pattern: str) -> re.Pattern[str]:
-    """Compile a schema's pattern. Python's `$` would let a final newline through, and it names groups its own way."""
+    """Respelled for Python, whose `$` lets a final newline through and which names groups its own way."""
     spelling = {"(?<": "(?P<"} if pattern.startswith("(?m") else {"(?<": "(?P<", "$": r"\Z"}
     tokens = r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\$|\(\?<(?![=!])"
     try:

@@ -1,4 +1,4 @@
-"""What `Annotated` metadata asks for. msgspec, Pydantic and annotated-types share their names for constraints."""
+"""What `Annotated` metadata asks for. msgspec, Pydantic and annotated-types name constraints alike."""
 
 import math
 import operator
@@ -32,7 +32,7 @@ class Notes(Struct):
     predicates: list[Callable[[Any], object]] = []
     needs_pydantic: bool = False
     constraining: list[Any] = []
-    """The metadata behind the three fields above, to hand to Pydantic."""
+    """The metadata to hand to Pydantic, if it is needed."""
 
 
 def package_of(value: Any) -> str:

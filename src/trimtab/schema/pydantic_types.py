@@ -7,14 +7,13 @@ The value is checked against that schema first, because Pydantic alone would tak
 from typing import Annotated, Any
 
 from msgspec import NODEFAULT
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from trimtab.schema.jsontext import InvalidValue, clip, dump
 from trimtab.schema.keywords import regex
 from trimtab.schema.notes import NUMERIC, as_json, decimal_node
 from trimtab.schema.tree import Hook, Node, Unsupported, inlined, map_children, without
-from trimtab.schema.validator import compile_schema
 
 _DECIMAL = "x-decimal"
 
@@ -44,9 +43,10 @@ class _Generator(GenerateJsonSchema):
         return super().dict_schema(schema)
 
 
-def pydantic_node(kind: Any, metadata: list[Any]) -> tuple[Node, int]:
+def pydantic_node(kind: Any, metadata: list[Any], limits: dict[str, Any]) -> tuple[Node, int]:
     """The node, and how many nodes it holds."""
     try:
+        metadata = [Field(**limits), *metadata] if limits else metadata
         adapter: TypeAdapter[Any] = TypeAdapter(Annotated[kind, *metadata] if metadata else kind)
         schema = inlined(adapter.json_schema(schema_generator=_Generator))
     except Unsupported:
@@ -55,12 +55,10 @@ def pydantic_node(kind: Any, metadata: list[Any]) -> tuple[Node, int]:
         raise Unsupported(f"Pydantic cannot describe it ({str(error).partition(chr(10))[0]})") from error
     size = 0
 
-    def tidy(node: Node, *, for_checking: bool) -> Node:
+    def tidy(node: Node) -> Node:
         nonlocal size
-        size += for_checking
-        node = map_children(
-            without(node, "title", "discriminator"), lambda n: tidy(n, for_checking=for_checking)
-        )
+        size += 1
+        node = map_children(without(node, "title", "discriminator"), tidy)
         if "oneOf" in node:
             node["anyOf"] = node.pop("oneOf")
         if "const" in node:
@@ -69,12 +67,12 @@ def pydantic_node(kind: Any, metadata: list[Any]) -> tuple[Node, int]:
             node.setdefault("additionalProperties", False)
         if as_json(node.get("default")) is NODEFAULT:
             del node["default"]
-        if for_checking and not _can_check(node):
-            node = without(node, "pattern", "patternProperties")  # Pydantic's own engine checks it.
+        if "pattern" in node and not _python_reads(node["pattern"]):
+            node[Hook.FOREIGN_PATTERN] = True
         if node.pop(_DECIMAL, False):
             # Pydantic reads a JSON number through a float, and a string exactly.
-            limits = {name: node.pop(keyword) for name, keyword in NUMERIC.items() if keyword in node}
-            return without(node, "type") | decimal_node(limits, str)
+            bounds = {name: node.pop(keyword) for name, keyword in NUMERIC.items() if keyword in node}
+            return without(node, "type") | decimal_node(bounds, str)
         return node
 
     def build(value: Any) -> Any:
@@ -84,15 +82,12 @@ def pydantic_node(kind: Any, metadata: list[Any]) -> tuple[Node, int]:
             first = error.errors(include_url=False, include_input=False)[0]
             raise InvalidValue(clip(first["msg"], 500), first["loc"]) from error
 
-    check = compile_schema(tidy(schema, for_checking=True), null_is_absent=True)
-    convert = compile_schema({Hook.BUILD: build})
-    return {**tidy(schema, for_checking=False), Hook.DECODE: lambda value: convert(check(value))}, size
+    return {**tidy(schema), Hook.BUILD: build}, size
 
 
-def _can_check(node: Node) -> bool:
+def _python_reads(pattern: str) -> bool:
     try:
-        for pattern in (node.get("pattern", ""), *node.get("patternProperties", ())):
-            regex(pattern)
+        regex(pattern)
     except Unsupported:
         return False
     return True

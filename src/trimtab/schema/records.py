@@ -19,7 +19,8 @@ class Member(Struct):
     """Its name in JSON."""
     annotation: Resolved
     required: bool
-    default: Any = NODEFAULT
+    default: Any
+    """NODEFAULT if there is none to show."""
     supply: Callable[[], Any] | None = None
     """Makes the default where Python's own would be a Pydantic `Field` object, or missing."""
 
@@ -28,7 +29,7 @@ def member(name: str, annotation: Resolved, default: Any = NODEFAULT, key: str |
     found = Member(name, key or name, annotation, default is NODEFAULT, default)
     if is_pydantic_field(default):
         with_field = Resolved(annotation.type, annotation.scope, (*annotation.notes, default))
-        found = Member(name, found.key, with_field, required=True)
+        found = Member(name, found.key, with_field, True, NODEFAULT)
     for field in filter(is_pydantic_field, found.annotation.notes):
         if isinstance(field.validation_alias, str):
             found.key = field.validation_alias

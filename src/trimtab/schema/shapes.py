@@ -51,6 +51,10 @@ def is_union(annotation: Any) -> bool:
     return get_origin(annotation) in (typing.Union, types.UnionType)
 
 
+def _is_pydantic(cls: Any) -> bool:
+    return hasattr(cls, "__get_pydantic_core_schema__") or hasattr(cls, "__pydantic_validator__")
+
+
 class Shaper:
     """Makes one schema, and keeps it within bounds."""
 
@@ -65,18 +69,14 @@ class Shaper:
             raise Unsupported(f"it is nested more than {MAX_NESTING} levels deep")
         kind, notes = annotation.type, read_notes(annotation.notes)
         limits = notes.limits | (outer_limits or {})
-        if (
-            notes.needs_pydantic
-            or hasattr(get_origin(kind) or kind, "__get_pydantic_core_schema__")
-            or (hasattr(kind, "__pydantic_validator__"))
-        ):
+        if notes.needs_pydantic or _is_pydantic(get_origin(kind) or kind):
             from trimtab.schema.pydantic_types import pydantic_node
 
-            node, size = pydantic_node(kind, notes.constraining)
+            node, size = pydantic_node(kind, notes.constraining, without(limits, "tz"))
             self.nodes += size
             if self.nodes > MAX_NODES:
                 raise Unsupported(TOO_LARGE)
-            return limited(node, outer_limits or {}) | notes.keywords
+            return limited(node, {"tz": limits["tz"]} if "tz" in limits else {}) | notes.keywords
         if is_union(kind):
             node = self.union(get_args(kind), annotation.scope, depth, limits)
         elif kind is Decimal:

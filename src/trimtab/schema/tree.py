@@ -17,6 +17,7 @@ Node = dict[Any, Any]
 class Hook(Enum):
     BUILD = "a function from the checked value to the Python value"
     DECODE = "a function that both checks and builds, in place of the node's keywords"
+    FOREIGN_PATTERN = "marks a pattern that Python cannot read, and that the builder checks"
     ADDED_NULL = "the properties for which projection made null stand for absence"
 
 

@@ -28,7 +28,7 @@ _RARE = {"allOf", "not", "if", "contains", *_DEPENDENT, *_UNCHECKABLE}
 
 
 def compile_schema(schema: Any, *, null_is_absent: bool = False, root: Node | None = None) -> Check:
-    """With `null_is_absent`, null for an optional property that cannot be null reads as if it were left out."""
+    """With `null_is_absent`, null for an optional property that cannot be null reads as left out."""
     try:
         check = _Compiler(root or schema, null_is_absent).compile(schema)
     except (TypeError, AttributeError, RecursionError) as error:
@@ -101,7 +101,7 @@ class _Compiler:
             kinds.add(int)
         rules = self.constraints(node) + self.conditions(node)
         build = node.get(Hook.BUILD)
-        # Each reader checks the parts of the value. A typed node has one at most, which also builds those parts.
+        # A reader checks the value's parts. A typed node has one at most, which also builds them.
         readers = self.readers(node)
         read = readers.pop() if readers else None if build else plain
         rules += readers
@@ -129,11 +129,10 @@ class _Compiler:
     def constraints(self, node: Node) -> list[Check]:
         rules = []
         for keyword, argument in node.items():
-            if keyword not in CONSTRAINTS:
+            if keyword not in CONSTRAINTS or (keyword == "pattern" and Hook.FOREIGN_PATTERN in node):
                 continue
-            if keyword.startswith("exclusive") and isinstance(
-                argument, bool
-            ):  # As draft 4 and OpenAPI 3.0 write it.
+            # Draft 4 and OpenAPI 3.0 write an exclusive bound as a flag on the inclusive one.
+            if keyword.startswith("exclusive") and isinstance(argument, bool):
                 argument = node.get(keyword.removeprefix("exclusive").lower()) if argument else None
                 if argument is None:
                     continue
@@ -274,7 +273,7 @@ class _Compiler:
     def union(self, members: list[Any], *, exactly_one: bool) -> Check:
         compiled = [(type_names(member), self.compile(member)) for member in members]
         declared = list(dict.fromkeys(name for names, _ in compiled for name in names))
-        # Only members that could take the value's JSON type are tried, and only their complaints are worth hearing.
+        # Only members that could take the value's JSON type are tried, so only they complain.
         candidates = {
             kind: [
                 check

@@ -18,7 +18,7 @@ __all__ = ["InvalidValue", "SchemaValidator", "TypeCodec", "encode_result", "raw
 
 
 class TypeCodec:
-    """A type's schema and decoder. A dict in place of a type is a JSON Schema, whose values are plain JSON."""
+    """A type's schema and decoder. A dict in place of a type is a JSON Schema, for plain JSON values."""
 
     def __init__(self, annotation: Any) -> None:
         self.schema: JsonSchema

@@ -1,0 +1,248 @@
+"""Rewrites a schema, node by node, into one provider's subset."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from trimtab.core.request import JsonSchema
+from trimtab.schema.jsontext import JSON_TYPES, clip, dump
+from trimtab.schema.keywords import CONSTRAINTS, NUMBERS, applies_to, phrase
+from trimtab.schema.subsets import Subset
+from trimtab.schema.tree import (
+    MAX_NODES,
+    TOO_LARGE,
+    Hook,
+    Node,
+    Unsupported,
+    follow,
+    without,
+)
+from trimtab.schema.validator import compile_schema, is_tag, passes, type_names
+
+_PROSE = ("title", "description", "default")
+_NEVER_SENT = {
+    *("not", "if", "allOf", "anyOf", "oneOf", "contains", "propertyNames", "patternProperties"),
+    *("dependentRequired", "dependentSchemas", "dependencies"),
+}
+_LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9]")
+
+
+class _Place(Struct, frozen=True):
+    path: str = ""
+    depth: int = 0
+    refs: dict[str, int] = {}
+    """The references being written out, each with the value of `optionals` when it was entered."""
+    optionals: int = 0
+    """How many optional properties lie on the way here."""
+
+    def inside(self, step: str, *, optional: bool = False) -> "_Place":
+        return _Place(
+            (self.path + step).removeprefix("."), self.depth + 1, self.refs, self.optionals + optional
+        )
+
+    def __str__(self) -> str:
+        return self.path or "the root"
+
+
+class Rewriter:
+    def __init__(self, root: JsonSchema, subset: Subset) -> None:
+        self.root = root
+        self.subset = subset
+        self.stripped: list[str] = []
+        self.counts: Counter[str] = Counter()
+        self.recursive: list[str] = []
+
+    def run(self) -> Node:
+        tree = self.node(self.root, _Place(refs={"#": 0}))
+        if tree.get("type") != "object":
+            raise Unsupported("the root is not an object")
+        for index, ref in enumerate(self.recursive):  # The list may grow meanwhile.
+            place = _Place(ref, refs=dict.fromkeys(self.recursive, -1))
+            tree.setdefault("$defs", {})[f"d{index}"] = self.node(follow(self.root, ref), place)
+        for what, limit in self.subset.limits.items():
+            if self.counts[what] > limit:
+                raise Unsupported(f"it has {self.counts[what]} {what}, and the provider takes {limit}")
+        return tree
+
+    def node(self, node: Any, place: _Place, *, in_union: bool = False) -> Node:
+        self.counts["nodes"] += 1
+        if self.counts["nodes"] > MAX_NODES:
+            raise Unsupported(TOO_LARGE)
+        if node is False:
+            raise Unsupported(f"{place} allows no value")
+        node = {} if node is True else node
+        if "$ref" in node:
+            return self.reference(node, place, in_union)
+        if "allOf" in node and "properties" not in node and len(node["allOf"]) == 1:
+            return self.node(node["allOf"][0] | without(node, "allOf"), place, in_union=in_union)
+        members = _alternatives(node)
+        if members is None:
+            result, demands = self.single(node, place, in_union)
+        else:
+            result, demands = _any_of([self.node(member, place, in_union=True) for member in members]), []
+            self.counts["unions"] += not in_union
+            if "oneOf" in node:
+                self.stripped.append(f"{place}: oneOf")
+        # What the provider will not enforce, the model should still be told.
+        words = [node.get("description"), *(f"Must {demand}." for demand in demands)]
+        if node.get("default") is not None:
+            words.append(f"Defaults to {clip(dump(node['default']), 200)}.")
+        if description := " ".join(filter(None, words)):
+            result["description"] = description
+        return result
+
+    def reference(self, node: Node, place: _Place, in_union: bool) -> Node:
+        ref = node["$ref"]
+        if ref not in place.refs:
+            target = follow(self.root, ref)
+            inner = msgspec.structs.replace(place, refs={**place.refs, ref: place.optionals})
+            merged = target | without(node, "$ref") if isinstance(target, dict) else target
+            return self.node(merged, inner, in_union=in_union)
+        recursion = self.subset.recursion
+        if recursion == "none" or (recursion == "optional" and place.optionals == place.refs[ref]):
+            raise Unsupported(f"{place} contains itself")
+        if ref not in self.recursive:
+            self.recursive.append(ref)
+        return {"$ref": f"#/$defs/d{self.recursive.index(ref)}"}
+
+    def single(self, node: Node, place: _Place, in_union: bool) -> tuple[Node, list[str]]:
+        """A node of one JSON type, and the phrases for the constraints that it lost."""
+        options = _options(node)
+        kind = next(iter(_types(node)), None)
+        if "allOf" in node and (self.subset.closed or kind is None):
+            raise Unsupported(f"{place} combines schemas with allOf")
+        if kind is None and self.subset.closed:
+            raise Unsupported(f"{place} may be any JSON value")
+        result: Node = {"type": kind} if kind else {}
+        demands = []
+        constraints = without(node, "const", "enum") | (
+            {"enum": options} if options and kind != "null" else {}
+        )
+        for keyword, argument in constraints.items():
+            if keyword in _NEVER_SENT:
+                self.stripped.append(f"{place}: {keyword}")
+            elif (
+                keyword in CONSTRAINTS and applies_to(keyword, kind) and (demand := phrase(keyword, argument))
+            ):
+                if self.takes(keyword, argument, kind):
+                    result[keyword] = argument
+                else:
+                    self.stripped.append(f"{place}: {keyword}")
+                    demands.append(demand)
+        self.counts["enum values"] += len(result.get("enum", ()))
+        if kind in ("object", "array"):
+            self.counts["levels of nesting"] = max(self.counts["levels of nesting"], place.depth + 1)
+            result |= self.object(node, place, in_union) if kind == "object" else self.array(node, place)
+        return result, demands
+
+    def takes(self, keyword: str, argument: Any, kind: str | None) -> bool:
+        if keyword == "enum":
+            return kind in self.subset.enum_types
+        if keyword == "format":
+            return argument in self.subset.formats
+        if keyword == "pattern":
+            return keyword in self.subset.keeps and not _LOOKAROUND.search(argument)
+        return keyword in self.subset.keeps and type(argument) in NUMBERS
+
+    def array(self, node: Node, place: _Place) -> Node:
+        first, rest = node.get("prefixItems", []), node.get("items", True)
+        if isinstance(rest, list):
+            first, rest = rest, node.get("additionalItems", True)
+        if first and self.subset.closed:
+            raise Unsupported(f"{place} is a tuple")
+        result: Node = (
+            {"prefixItems": [self.node(item, place.inside("[]")) for item in first]} if first else {}
+        )
+        if not first or isinstance(rest, dict):
+            result["items"] = self.node(rest, place.inside("[]"))
+        return result
+
+    def object(self, node: Node, place: _Place, in_union: bool) -> Node:
+        listed = node.get("properties", {})
+        declared = node.get("required", [])
+        required = list(declared) if isinstance(declared, list) else []
+        extra = node.get("additionalProperties")
+        # Listing properties and saying nothing of others is how most people write a closed object.
+        is_open = extra is not False and (
+            extra is not None or "properties" not in node or (place.depth and not listed)
+        )
+        members = [member for key in ("anyOf", "oneOf") for member in node.get(key, ())]
+        names = {*required, *(name for member in members for name in member.get("properties", ()))}
+        if self.subset.closed and (is_open or "patternProperties" in node or not names <= listed.keys()):
+            raise Unsupported(f"{place} is an object with free-form keys")
+        properties, added_null = {}, set()
+        for name, child in listed.items():
+            if name not in required and in_union and is_tag(child):
+                required.append(name)  # Without its tag, a member could be taken for another.
+            optional = name not in required
+            projected = self.node(child, place.inside(f".{name}", optional=optional))
+            if (
+                optional
+                and self.subset.all_required
+                and not passes(compile_schema(child, root=self.root), None)
+            ):
+                added_null.add(name)
+                prose = {"description": projected.pop("description")} if "description" in projected else {}
+                projected = _any_of([projected, {"type": "null"}]) | prose
+            properties[name] = projected
+            self.counts.update(
+                {"properties": 1, "optional properties": optional and not self.subset.all_required}
+            )
+        self.counts["nulls"] += len(added_null)
+        result: Node = {"properties": properties} if "properties" in node or self.subset.closed else {}
+        if required := list(properties) if self.subset.all_required else required:
+            result["required"] = required
+        elif self.subset.all_required:
+            result["required"] = []
+        if self.subset.closed or (extra is False and "patternProperties" not in node):
+            result["additionalProperties"] = False
+        elif isinstance(extra, dict) and extra and "patternProperties" not in node:
+            result["additionalProperties"] = self.node(extra, place.inside(".*", optional=True))
+        return {**result, Hook.ADDED_NULL: added_null}
+
+
+def _options(node: Node) -> list[Any] | None:
+    return [node["const"]] if "const" in node else node.get("enum")
+
+
+def _types(node: Node) -> list[str]:
+    """The JSON types that a node allows, if it declares or implies any."""
+    names = type_names(node)
+    if options := _options(node):
+        return [name for name in names or dict.fromkeys(map(_type_of, options)) if _of_type(options, name)]
+    return names or (["object"] if "properties" in node else ["array"] if "items" in node else [])
+
+
+def _type_of(value: Any) -> str:
+    return JSON_TYPES[type(value)]
+
+
+def _of_type(options: list[Any], name: str) -> list[Any]:
+    return [
+        option for option in options if _type_of(option) in (name, "integer" if name == "number" else name)
+    ]
+
+
+def _alternatives(node: Node) -> list[Any] | None:
+    """The members of a union however it is written, each with the keywords that stood beside them."""
+    shared = without(node, "anyOf", "oneOf", *_PROSE)
+    if "properties" not in node and (members := node.get("anyOf") or node.get("oneOf")):
+        return [shared | member if isinstance(member, dict) else member for member in members]
+    names, options = _types(node), _options(node)
+    if len(names) < 2:
+        return None
+    shared = without(node, *_PROSE)
+    return [
+        shared | {"type": name} | ({"enum": _of_type(options, name)} if options else {}) for name in names
+    ]
+
+
+def _any_of(members: list[Node]) -> Node:
+    return {
+        "anyOf": [
+            part for each in members for part in (each["anyOf"] if each.keys() == {"anyOf"} else [each])
+        ]
+    }
