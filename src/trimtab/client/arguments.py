@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
+from trimtab.client.cache import memoized
 from trimtab.core.errors import ConfigurationError
 from trimtab.core.request import FunctionTool, Settings
 from trimtab.core.text import well_formed
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 Models = str | Sequence[str]
 
+_FUNCTIONS_KEPT = 256
+_ANSWERS_KEPT = 32
 _SETTINGS = (*Settings.__annotations__, "tools", "answer")
 # Other libraries' names, where the nearest spelling would mislead.
 _KNOWN_AS = {
@@ -61,16 +64,14 @@ def checked_system(system: object) -> str | None:
     raise ConfigurationError(f"system must be a string, not a {type(system).__name__}.")
 
 
-def checked_timeout(timeout: object) -> float | None:
-    if timeout is None:
-        return None
-    if isinstance(timeout, int | float) and not isinstance(timeout, bool) and 0 < timeout < float("inf"):
+def checked_timeout(timeout: object) -> float:
+    if isinstance(timeout, (int, float)) and not isinstance(timeout, bool) and 0 < timeout < float("inf"):
         return timeout
     raise ConfigurationError(f"timeout must be a finite number of seconds above 0, not {timeout!r}.")
 
 
 def model_list(models: Models) -> Sequence[str]:
-    if not isinstance(models, list | tuple):
+    if not isinstance(models, (list, tuple)):
         # If it is not a string either, the router says so.
         return (cast(str, models),)
     if not models:
@@ -80,16 +81,32 @@ def model_list(models: Models) -> Sequence[str]:
 
 def tool_list(tools: object) -> list[Any]:
     """Each tool as its `FunctionTool` if it has one, else as it was given."""
-    if tools is None:
-        return []
-    if not isinstance(tools, list | tuple):
+    if not isinstance(tools, (list, tuple)):
         raise ConfigurationError(f"tools must be a list, not a {type(tools).__name__}. Write tools=[...].")
     return [t if type(t) is FunctionTool else getattr(t, "__trimtab_tool__", t) for t in tools]
 
 
-def function_tools(tools: Sequence[Any]) -> tuple[FunctionTool, ...]:
-    """Copies, since a cached request must not follow later changes to the caller's schemas."""
-    return tuple([_copy(t if isinstance(t, FunctionTool) else _derived(t)) for t in tools])
+class Schemas:
+    """Derives tools and answer types once, however the other settings of their calls vary."""
+
+    def __init__(self) -> None:
+        self._tools: dict[Hashable, FunctionTool] = {}
+        self._answers: dict[Hashable, TypeCodec] = {}
+
+    def tools(self, tools: Sequence[Any]) -> tuple[FunctionTool, ...]:
+        return tuple([self._tool(tool) for tool in tools])
+
+    def _tool(self, tool: object) -> FunctionTool:
+        if isinstance(tool, FunctionTool):
+            return _copy(tool)
+        return memoized(self._tools, lambda: (type(tool), tool), lambda: _derived(tool), _FUNCTIONS_KEPT)
+
+    def answer(self, answer: object) -> TypeCodec | None:
+        if answer is None:
+            return None
+        from trimtab.schema.values import TypeCodec
+
+        return memoized(self._answers, lambda: _answer_key(answer), lambda: TypeCodec(answer), _ANSWERS_KEPT)
 
 
 def _derived(function: object) -> FunctionTool:
@@ -103,36 +120,22 @@ def _derived(function: object) -> FunctionTool:
     return derive(function).tool
 
 
-def answer_codec(answer: object) -> TypeCodec | None:
-    if answer is None:
-        return None
-    from trimtab.schema.values import TypeCodec
-
-    return TypeCodec(answer)
-
-
 def _copy(tool: FunctionTool) -> FunctionTool:
+    """A cached request must not follow later changes to the caller's schema."""
     try:
         return msgspec.json.decode(msgspec.json.encode(tool), type=FunctionTool)
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigurationError(f"The tool {tool.name!r} is not plain JSON Schema: {error}.") from None
 
 
-def call_key(
-    models: Models, settings: Mapping[str, Any], tools: list[Any], answer: object
-) -> Hashable | None:
-    """Equal only for calls that can share their preparation. None when that cannot be told."""
-    try:
-        key = (
-            models if type(models) is str else tuple(map(_model_key, model_list(models))),
-            _fingerprint(settings) if settings else None,
-            _tools_key(tools) if tools else None,
-            None if answer is None else _answer_key(answer),
-        )
-        hash(key)
-    except (TypeError, ValueError, OverflowError, RecursionError):
-        return None
-    return key
+def call_key(models: Models, settings: Mapping[str, Any], tools: Sequence[Any], answer: object) -> Hashable:
+    """Equal only for calls that can share their preparation. It, or its hash, may raise one of `NO_KEY`."""
+    return (
+        models if type(models) is str else tuple(map(_model_key, model_list(models))),
+        _fingerprint(settings) if settings else None,
+        _tools_key(tools) if tools else None,
+        None if answer is None else _answer_key(answer),
+    )
 
 
 def _model_key(model: str) -> Hashable:
@@ -140,12 +143,15 @@ def _model_key(model: str) -> Hashable:
     return model if type(model) is str else (str.__str__(model), getattr(model, "provider", None))
 
 
-def _tools_key(tools: list[Any]) -> object:
+def _tools_key(tools: Sequence[Any]) -> object:
     # The key holds the functions themselves, so their ids cannot pass to others while it lives.
-    functions = tuple([(type(t), t) for t in tools if type(t) is not FunctionTool])
-    if functions:
-        tools = [t if type(t) is FunctionTool else None for t in tools]
-    return functions, _fingerprint(tools)
+    kinds = tuple(map(type, tools))
+    declared = kinds.count(FunctionTool)
+    if declared == len(tools):
+        return _fingerprint(tools)
+    if declared:
+        tools = [_fingerprint(tool) if type(tool) is FunctionTool else tool for tool in tools]
+    return kinds, tuple(tools)
 
 
 def _answer_key(answer: object) -> Hashable:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from trimtab.client.replies import AsyncReply, Reply
@@ -23,25 +24,18 @@ if TYPE_CHECKING:
     from trimtab.client.steps import Prepared
 
 
-class Attempt:
+class Attempt(Struct, eq=False):
+    prepared: Prepared
+    route: Route
+    binding: Binding
+    progress: Progress
+    messages: Sequence[Message]
+    plan: Plan
     _span: spans.Span | None = None
-    _started = 0.0
+    _started: float = 0.0
 
-    def __init__(
-        self,
-        prepared: Prepared,
-        route: Route,
-        binding: Binding,
-        progress: Progress,
-        messages: Sequence[Message],
-        plan: Plan,
-    ) -> None:
-        self.prepared = prepared
-        self.route = route
-        self.binding = binding
-        self.progress = progress
-        self.messages = messages
-        self.plan = plan
+    def __repr__(self) -> str:
+        return f"Attempt({self.plan!r})"
 
     @property
     def provider(self) -> str:
@@ -112,7 +106,7 @@ class Attempt:
             request = replace(self.binding.request, messages=self.messages)
             self._span = spans.tracer.model(self.plan, request, parent_span)
         limits = self.prepared.deadlines
-        return Deadlines(min(timeout, limits.whole_call), limits.first_token, limits.idle)
+        return limits if timeout >= limits.whole_call else Deadlines(timeout, limits.first_token, limits.idle)
 
     def _end(self, response: Response[Any] | None, error: str | None, status: int | None = None) -> None:
         if self._span is not None:

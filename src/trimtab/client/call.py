@@ -19,16 +19,15 @@ START = Progress()
 
 
 class Call:
-    response: Response[Any] | None = None
-    _progress = START
-    _attempts = 0
-    _discarded: tuple[Response[Any], ...] = ()
-    _failure: ModelError | None = None
-
     def __init__(self, prepared: Prepared, messages: tuple[Message, ...]) -> None:
+        self.response: Response[Any] | None = None
         self._prepared = prepared
         self._messages = messages
         self._deadline = time.monotonic() + prepared.timeout
+        self._progress = START
+        self._attempts = 0
+        self._discarded: tuple[Response[Any], ...] = ()
+        self._failure: ModelError | None = None
 
     def complete(self) -> Response[Any]:
         while self.response is None:

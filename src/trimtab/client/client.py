@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from trimtab.client import arguments
 from trimtab.client.arguments import Models
-from trimtab.client.cache import remember
+from trimtab.client.cache import NO_KEY, remember
 from trimtab.client.call import START, Call
 from trimtab.client.options import Options
 from trimtab.client.route import Route
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
     T = TypeVar("T", default=Any)
 
-# This also bounds how many answer classes and tool functions a client keeps alive.
+# Each one keeps its answer class and tool functions alive.
 _CALLS_KEPT = 64
 
 
@@ -126,6 +126,7 @@ class Client:
         self._profile = profile
         self._capabilities = CapabilitySource(cache_dir, capabilities)
         self._options = Options(strict, retries, deadlines, trace)
+        self._schemas = arguments.Schemas()
         self._calls: dict[Hashable, Prepared] = {}
 
     def resolve(self, model: str) -> Resolution:
@@ -225,14 +226,14 @@ class Client:
     def prepare(self, setup: Setup, answer: TypeCodec | None = None) -> Prepared:
         """No I/O. With no codec, an answer is checked against the setup's schema."""
         resolutions = [self.router.resolve(target.name) for target in setup.targets]
-        return self._prepare(setup, answer or arguments.answer_codec(setup.answer_schema), resolutions)
+        return self._prepare(setup, answer or self._schemas.answer(setup.answer_schema), resolutions)
 
     def _prepare(self, setup: Setup, answer: TypeCodec | None, resolutions: Sequence[Resolution]) -> Prepared:
         routes = [
             Route(setup, target, self.router.lm_for(target.provider), resolution)
             for target, resolution in zip(setup.targets, resolutions, strict=True)
         ]
-        return Prepared(self._options, tuple(routes), answer, setup.system, setup.targets[0].intent.timeout)
+        return Prepared.of(self._options, tuple(routes), answer)
 
     def _choose(self, models: Models, settings: Settings, need_key: bool = True) -> list[_Choice]:
         arguments.check_names(settings)
@@ -257,21 +258,29 @@ class Client:
     def _look_up(
         self, models: Models, answer: object, settings: CallSettings, need_key: bool = True
     ) -> Prepared | _Draft:
-        system = arguments.checked_system(settings.pop("system", None))
-        timeout = arguments.checked_timeout(settings.pop("timeout", None))
-        tools = arguments.tool_list(settings.pop("tools", None))
-        key = arguments.call_key(models, settings, tools, answer)
-        if (prepared := self._calls.get(key)) is not None:
+        system = timeout = None
+        tools: Sequence[Any] = ()
+        if settings:
+            system = arguments.checked_system(settings.pop("system", None))
+            if (timeout := settings.pop("timeout", None)) is not None:
+                timeout = arguments.checked_timeout(timeout)
+            if (listed := settings.pop("tools", None)) is not None:
+                tools = arguments.tool_list(listed)
+        try:
+            prepared = self._calls.get(key := arguments.call_key(models, settings, tools, answer))
+        except NO_KEY:
+            prepared = key = None
+        if prepared is not None:
             for route in prepared.routes:
                 if not self._capabilities.fresh(route.target.capabilities):
                     break
             else:
-                return prepared.given(system, timeout)
+                return prepared if system is None and timeout is None else prepared.given(system, timeout)
         choices = self._choose(models, cast(Settings, settings), need_key)
-        codec = arguments.answer_codec(answer)
+        codec = self._schemas.answer(answer)
         # What was prepared with no look at the keys is not kept for calls that need them.
         return _Draft(
-            key if need_key else None, choices, arguments.function_tools(tools), codec, system, timeout
+            key if need_key else None, choices, self._schemas.tools(tools), codec, system, timeout
         )
 
     def _ready(self, found: Prepared | _Draft) -> Prepared:

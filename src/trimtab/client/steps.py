@@ -57,7 +57,6 @@ __all__ = [
     "Verdict",
 ]
 
-_DEFAULT_DEADLINES = Deadlines()
 
 
 class Prepared(Struct, frozen=True, eq=False):
@@ -67,23 +66,25 @@ class Prepared(Struct, frozen=True, eq=False):
     routes: tuple[Route, ...]
     answer: TypeCodec | None
     system: str | None
-    asked_timeout: float | None
+    timeout: float
+    """Seconds for one call, over all its attempts."""
+    deadlines: Deadlines
+    """The limits of each attempt."""
 
-    @property
-    def timeout(self) -> float:
-        """Seconds for one call, over all its attempts. By default a hung model leaves time for the next."""
-        return self.asked_timeout or self.deadlines.whole_call * len(self.routes)
-
-    @property
-    def deadlines(self) -> Deadlines:
-        """The limits of each attempt. Default limits never cut a caller's timeout short."""
-        if self.options.deadlines is None and self.asked_timeout:
-            return Deadlines(self.asked_timeout)
-        return self.options.deadlines or _DEFAULT_DEADLINES
+    @classmethod
+    def of(cls, options: Options, routes: tuple[Route, ...], answer: TypeCodec | None) -> Prepared:
+        deadlines, first = options.deadlines or Deadlines(), routes[0]
+        # By default, a model that hangs leaves time for the next.
+        prepared = cls(options, routes, answer, None, deadlines.whole_call * len(routes), deadlines)
+        return prepared.given(first.setup.system, first.target.intent.timeout)
 
     def given(self, system: str | None, timeout: float | None) -> Prepared:
         """The same preparation, and its caches, for a call with these two settings."""
-        return Prepared(self.options, self.routes, self.answer, system, timeout or self.asked_timeout)
+        if timeout is None:
+            return Prepared(self.options, self.routes, self.answer, system, self.timeout, self.deadlines)
+        # Default limits must not cut a caller's timeout short.
+        deadlines = self.options.deadlines or Deadlines(timeout)
+        return Prepared(self.options, self.routes, self.answer, system, timeout, deadlines)
 
     def attempt(self, messages: Sequence[Message], progress: Progress, *, stream: bool = False) -> Attempt:
         """Build the next request, with no I/O."""

@@ -81,9 +81,11 @@ class TraceFiles:
     def _describe(self, target: Target) -> None:
         """Add this target to RUN_META.json, keeping what other clients and processes put there."""
         key = (target.name, target.intent.operation)
+        path = os.path.join(self._folder, "RUN_META.json")
+        if not os.path.exists(path):
+            self._described.clear()
         if self._described.get(key) is target.capabilities:
             return
-        path = os.path.join(self._folder, "RUN_META.json")
         try:
             with open(path, "rb") as file:
                 meta = msgspec.json.decode(file.read(), type=_RunMeta)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from trimtab.core.messages import Message, ToolCall
 from trimtab.core.response import Response
+from trimtab.schema.jsontext import InvalidValue
 
 if TYPE_CHECKING:
     from trimtab.fit import Fitted
@@ -54,13 +55,11 @@ def interpret(response: Response[Any], fitted: Fitted, answer: TypeCodec | None)
     if response.finish_reason in _UNFINISHED:
         return _UNFINISHED[response.finish_reason]
     message = response.message
-    if calls := message.tool_calls:
-        return Calls(tuple([fitted.restore_arguments(call.name, call.arguments) for call in calls]))
+    if response.finish_reason == "tool_calls":
+        return Calls(tuple([fitted.restore_arguments(c.name, c.arguments) for c in message.tool_calls]))
     text = message.text
     if answer is None:
         return Answered(text, text)
-    from trimtab.schema.values import InvalidValue
-
     text = fitted.restore_answer(unfenced(text))
     try:
         return Answered(text, answer.decode(text))
