@@ -127,3 +127,13 @@ def test_older_drafts_formats_and_values_that_are_not_json(schema, good, bad):
 def test_schema_that_cannot_be_checked_is_refused_at_once(schema):
     with pytest.raises(ToolDerivationError):
         SchemaValidator(schema)
+
+
+def test_recursive_union_reads_each_part_once():
+    """Reading a part once for each member would take 2 ** 90 steps."""
+    members = [{"properties": {"next": {"$ref": "#"}}, "required": [name]} for name in "ab"]
+    check = SchemaValidator({"type": "object", "oneOf": members}).check
+    good, bad = {"b": 1}, {}
+    for _ in range(90):
+        good, bad = {"next": good, "b": 1}, {"next": bad, "b": 1}
+    assert (accepts(check, good), accepts(check, bad)) == (True, False)

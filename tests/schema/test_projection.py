@@ -92,12 +92,13 @@ def test_text_with_nothing_to_restore_is_kept_as_sent(text):
 def test_stripped_constraint_is_recorded_described_and_checked_locally():
     codec = TypeCodec(Query)
     projection = project(codec.schema, "anthropic")
-    assert projection.stripped == ["price: pattern", "limit: minimum"]
+    assert projection.stripped == ["limit: minimum"]
+    assert projection.schema["properties"]["price"] == {"type": "number"}
     assert projection.schema["properties"]["limit"] == {
         "type": "integer",
         "description": "Rows. Must be at least 1. Defaults to 10.",
     }
-    assert (projection.changed_shape, projection.optional, projection.unions) == (False, 2, 2)
+    assert (projection.changed_shape, projection.optional, projection.unions) == (False, 2, 1)
     with pytest.raises(InvalidValue, match="limit: must be at least 1"):
         codec.decode(projection.restore('{"price": 1, "limit": 0}'))
 

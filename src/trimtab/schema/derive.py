@@ -112,6 +112,12 @@ def derive(
         if parameter.name in source.bound:
             explained.append(DerivedParameter(parameter.name, written, "bound"))
             continue
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise source.error(
+                f"{parameter.name!r} takes any number of arguments, which no schema or override can name. "
+                "Use named parameters, or write the FunctionTool by hand",
+                parameter.name,
+            )
         override = overrides.get(parameter.name)
         try:
             annotation = _annotation(parameter, source.scope, overridden=override is not None)
@@ -204,8 +210,9 @@ class _Source:
                 f"its signature cannot be read ({error}). Write a FunctionTool by hand"
             ) from error
 
-    def error(self, reason: str) -> ToolDerivationError:
-        return ToolDerivationError(f"Cannot derive a tool from {self.name}: {reason}.", function=self.name)
+    def error(self, reason: str, parameter: str | None = None) -> ToolDerivationError:
+        message = f"Cannot derive a tool from {self.name}: {reason}."
+        return ToolDerivationError(message, function=self.name, parameter=parameter)
 
 
 def _is_named(layer: Any) -> bool:
@@ -215,8 +222,6 @@ def _is_named(layer: Any) -> bool:
 
 
 def _annotation(parameter: inspect.Parameter, scope: Scope, *, overridden: bool) -> Resolved:
-    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-        raise Unsupported("*args and **kwargs have no names to show a model, so must become named parameters")
     try:
         if parameter.annotation is parameter.empty:
             raise Unsupported("it has no type annotation (`Any` accepts any JSON)")

@@ -15,10 +15,11 @@ from uuid import UUID
 import msgspec
 
 from trimtab.schema.jsontext import JSON_TYPES, clip, dump, exact, identity
-from trimtab.schema.tree import Unsupported
+from trimtab.schema.tree import Node, Unsupported
 
 Test = Callable[[Any], object]
 NUMBERS = (int, float, Decimal)
+DECIMAL_TEXT: Node = {"type": "string", "pattern": r"^-?[0-9]+(\.[0-9]+)?$"}
 
 # keyword: (the values it applies to, how the value or its length compares with the bound, the phrase)
 _BOUNDS: dict[str, tuple[tuple[type, ...], Callable[[Any, Any], bool], str]] = {

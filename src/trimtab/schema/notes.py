@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import NODEFAULT, Meta, Struct
 
 from trimtab.schema.jsontext import InvalidValue, plain, read_number, require_json
-from trimtab.schema.keywords import NUMBERS, phrase
+from trimtab.schema.keywords import DECIMAL_TEXT, NUMBERS, phrase
 from trimtab.schema.tree import Hook, Node, Unsupported
 from trimtab.schema.validator import compile_schema
 
@@ -130,11 +130,7 @@ def decimal_node(limits: dict[str, Any], build: Callable[[Decimal], Any] = Decim
     """A number or a numeric string, since models write amounts both ways. Neither passes through a float."""
     number = limited({"type": "number", Hook.BUILD: lambda value: build(Decimal(value))}, limits)
     read = compile_schema(number)
-    text = {
-        "type": "string",
-        "pattern": r"^-?[0-9]+(\.[0-9]+)?$",
-        Hook.BUILD: lambda value: read(read_number(value)),
-    }
+    text: Node = {**DECIMAL_TEXT, Hook.BUILD: lambda value: read(read_number(value))}
     return {"anyOf": [number, text]}
 
 

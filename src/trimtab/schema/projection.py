@@ -13,8 +13,6 @@ from msgspec import Struct
 from trimtab.core.quirks import SchemaSubset
 from trimtab.core.request import JsonSchema
 from trimtab.schema.jsontext import JSON_TYPES, InvalidValue, dump, parse
-from trimtab.schema.rewrite import Rewriter
-from trimtab.schema.subsets import SUBSETS
 from trimtab.schema.tree import (
     Hook,
     Node,
@@ -24,7 +22,6 @@ from trimtab.schema.tree import (
     published,
     without,
 )
-from trimtab.schema.validator import Check, compile_schema, passes
 
 ANSWER = "answer"
 _wrapper = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -52,7 +49,7 @@ class Projection(Struct, frozen=True, dict=True):
         try:
             value = parse(json_text)
             restored = self._restore(value, self._tree)
-        except (InvalidValue, RecursionError):
+        except (InvalidValue, Unsupported, RecursionError):
             return json_text
         return json_text if restored == value else dump(restored)
 
@@ -65,7 +62,7 @@ class Projection(Struct, frozen=True, dict=True):
             kind = JSON_TYPES[type(value)]
             members = [member for member in node["anyOf"] if member.get("type", kind) == kind]
             if len(members) > 1:
-                members = [member for member in members if passes(self._check(member), value)]
+                members = [member for member in members if self._fits(member, value)]
             return self._restore(value, members[0]) if members else value
         if isinstance(value, list):
             return [self._restore(item, node.get("items", {})) for item in value]
@@ -77,19 +74,25 @@ class Projection(Struct, frozen=True, dict=True):
         }
 
     @cached_property
-    def _checks(self) -> dict[int, Check]:
+    def _checks(self) -> dict[int, Any]:
         return {}
 
-    def _check(self, member: Node) -> Check:
+    def _fits(self, member: Node, value: Any) -> bool:
+        from trimtab.schema.validator import compile_schema, passes
+
         if id(member) not in self._checks:
             self._checks[id(member)] = compile_schema(member, root=self._tree)
-        return self._checks[id(member)]
+        return passes(self._checks[id(member)], value)
 
 
 def project(schema: JsonSchema, subset: SchemaSubset) -> Projection | Unprojectable:
     """`schema` has an object at its root; see `wrap`. It is not altered."""
     if subset == "any":
         return Projection(schema)
+    # Every call imports this module, and most have no schema.
+    from trimtab.schema.rewrite import Rewriter
+    from trimtab.schema.subsets import SUBSETS
+
     rewriter = Rewriter(schema, SUBSETS[subset])
     try:
         tree = rewriter.run()

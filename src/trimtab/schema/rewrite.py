@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from trimtab.core.request import JsonSchema
 from trimtab.schema.jsontext import JSON_TYPES, clip, dump
-from trimtab.schema.keywords import CONSTRAINTS, NUMBERS, applies_to, phrase
+from trimtab.schema.keywords import CONSTRAINTS, DECIMAL_TEXT, NUMBERS, applies_to, phrase
 from trimtab.schema.subsets import Subset
 from trimtab.schema.tree import (
     MAX_NODES,
@@ -79,6 +79,13 @@ class Rewriter:
         if "allOf" in node and "properties" not in node and len(node["allOf"]) == 1:
             return self.node(node["allOf"][0] | without(node, "allOf"), place, in_union=in_union)
         members = _alternatives(node)
+        if members and DECIMAL_TEXT in members and "pattern" not in self.subset.keeps:
+            # Without its pattern, a decimal's string form would let in any text. The number form is enough.
+            if any("number" in type_names(member) for member in members):
+                members = [member for member in members if member != DECIMAL_TEXT]
+        if members and len(members) == 1 and isinstance(members[0], dict):
+            prose = {key: node[key] for key in _PROSE if key in node}
+            return self.node(members[0] | prose, place, in_union=in_union)
         if members is None:
             result, demands = self.single(node, place, in_union)
         else:

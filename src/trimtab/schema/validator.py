@@ -1,6 +1,7 @@
 """Compiles a JSON Schema into one function that checks a parsed value and returns what it stands for."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from decimal import Decimal
 from typing import Any, NoReturn
 
@@ -26,21 +27,29 @@ _DEPENDENT = ("dependentRequired", "dependentSchemas", "dependencies")
 _UNCHECKABLE = {"unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef"}
 _RARE = {"allOf", "not", "if", "contains", *_DEPENDENT, *_UNCHECKABLE}
 
+# What each reference made of each part of the value being checked. Members of a recursive union would
+# otherwise read the same part again at every level, in time exponential in its depth.
+_outcomes: ContextVar[dict[tuple[int, int], tuple[Any, InvalidValue | None]]] = ContextVar("outcomes")
+
 
 def compile_schema(schema: Any, *, null_is_absent: bool = False, root: Node | None = None) -> Check:
     """With `null_is_absent`, null for an optional property that cannot be null reads as left out."""
+    compiler = _Compiler(root or schema, null_is_absent)
     try:
-        check = _Compiler(root or schema, null_is_absent).compile(schema)
+        check = compiler.compile(schema)
     except (TypeError, AttributeError, RecursionError) as error:
         raise Unsupported(f"it is not a valid JSON Schema ({error})") from error
 
-    def guarded(value: Any) -> Any:
+    def recursive(value: Any) -> Any:
+        token = _outcomes.set({})
         try:
             return check(value)
         except RecursionError:
             raise InvalidValue(TOO_DEEP) from None
+        finally:
+            _outcomes.reset(token)
 
-    return guarded
+    return recursive if compiler.refs else check
 
 
 def passes(check: Check, value: Any) -> bool:
@@ -190,7 +199,22 @@ class _Compiler:
         if ref not in refs:
             refs[ref] = _refuse  # Marks it as under way, which ends a recursive schema's compilation.
             refs[ref] = self.compile(follow(self.root, ref))
-        return lambda value: refs[ref](value)
+
+        def read(value: Any) -> Any:
+            if type(value) not in (dict, list):
+                return refs[ref](value)
+            outcomes, key = _outcomes.get(), (id(refs[ref]), id(value))
+            if key not in outcomes:
+                try:
+                    outcomes[key] = refs[ref](value), None
+                except InvalidValue as failure:
+                    outcomes[key] = None, failure
+            result, error = outcomes[key]
+            if error is not None:
+                raise InvalidValue(error.reason, error.path)
+            return result
+
+        return read
 
     def object(self, node: Node) -> Check:
         properties = node.get("properties", {})
