@@ -21,7 +21,7 @@ from typing import Any
 import msgspec
 
 from trimtab.fit.capabilities import ModelCapabilities, Price
-from trimtab.fit.table import undated
+from trimtab.fit.table import split_date
 
 OUTPUT = Path(__file__).parents[1] / "src/trimtab/fit/data/models.json"
 
@@ -82,7 +82,7 @@ def provider_table(provider: Any, listed: dict[str, Any], now: datetime) -> dict
         model, entry = provider.find_model(name), listed.get(name, {})
         prices = current_prices(model, now) if model else ()
         # genai-prices matches by prefix, which may find a sibling. Such a match needs a second witness.
-        if prices and not {name, undated(name)} & named and not same_rates(prices[0], entry):
+        if prices and not {name, split_date(name)[0]} & named and not same_rates(prices[0], entry):
             prices = ()
         window = entry.get("max_input_tokens") or (model.context_window if model and prices else None)
         if prices or entry.get("max_output_tokens"):
@@ -134,7 +134,8 @@ def tiers(price: Any, **conditions: Any) -> list[Price]:
         by_start[0][name] = getattr(rate, "base", rate)
         for tier in getattr(rate, "tiers", ()):
             by_start[tier.start][name] = tier.price
-    prices, so_far = [], {}
+    prices = []
+    so_far: dict[str, Any] = {}
     for start in sorted(by_start):
         so_far |= by_start[start]
         prices.append(Price(**so_far, above=start, **conditions))

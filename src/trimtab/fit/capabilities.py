@@ -83,6 +83,7 @@ class ModelCapabilities(Record, frozen=True, kw_only=True):
     budgets: tuple[int, int | None] | Literal[False] | None = None
     """The least and greatest reasoning budget, or False if the model takes none."""
     budget_below_cap: bool = False
+    """As on the Messages dialect, where this need not be said."""
     reasons_by_default: bool = False
     not_with_reasoning: tuple[Conflict, ...] = ()
     """What is refused while the model reasons. `tools_if_asked`: only beside an explicit level."""

@@ -48,5 +48,8 @@ def _check_names(data: Any, annotation: Any, path: str) -> None:
         for key, value in data.items():
             if key not in fields:
                 place = f" in {path}" if path else ""
-                raise ValueError(f"Unknown key {key!r}{place}. {suggestion(str(key), fields)}")
+                # In TOML, [models.gpt-5.4] is the table `4` inside the model `gpt-5`.
+                is_split = path.endswith('"') and str(key)[:1].isdigit()
+                advice = "A name with a dot needs quotes." if is_split else suggestion(str(key), fields)
+                raise ValueError(f"Unknown key {key!r}{place}. {advice}")
             _check_names(value, fields[key], f"{path}.{key}".lstrip("."))

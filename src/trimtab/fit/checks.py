@@ -1,4 +1,4 @@
-"""Prompts that a model would not see whole: attachments that it cannot take, and text that its server cuts."""
+"""Prompts that a model would not see whole: attachments that it cannot take, and text that is cut."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from trimtab.core.messages import Attachment, Message, Text, ToolResult
 from trimtab.core.response import Response
 from trimtab.fit.capabilities import ModelCapabilities
 
+_SMALLEST_WINDOW = 2048
 _ADVICE = "Shorten it, or raise the window (for Ollama: OLLAMA_CONTEXT_LENGTH, or num_ctx in the Modelfile)."
 
 
@@ -31,11 +32,14 @@ def check_messages(messages: Sequence[Message], capabilities: ModelCapabilities)
 
 
 def _check_attachment(attachment: Attachment, taken: Sequence[str]) -> None:
+    if attachment.data is not None and attachment.media_type.startswith(("text/", "application/json")):
+        return  # It is sent as text.
     kind = attachment.media_type.partition("/")[0].lower()
-    if kind != "text" and (kind if kind in ("image", "audio", "video") else "file") not in taken:
+    if (kind if kind in ("image", "audio", "video") else "file") not in taken:
+        name = f" {attachment.name!r}" if attachment.name else ""
         raise ModelError(
-            f"The model cannot take the {attachment.media_type} attachment {attachment.name or ''}".rstrip()
-            + f": it reads {', '.join(('text', *taken))} only. Choose another model, or leave the attachment out.",
+            f"The model cannot take the {attachment.media_type} attachment{name}: it reads only "
+            f"{', '.join(('text', *taken))}. Choose another model, or leave the attachment out.",
             kind="invalid_request",
         )
 
@@ -47,14 +51,13 @@ def check_overflow(
     read = response.usage.input_tokens
     if not capabilities.cuts_prompt or not read:
         return
-    if capabilities.context_window:
-        full = read == capabilities.context_window
-    else:
-        # The window is not known until the model has loaded, but the default ones are powers of two.
-        full = read >= 2048 and read.bit_count() == 1
-    if full or read < _least_tokens(messages):
+    window, least = capabilities.context_window, _least_tokens(messages)
+    # The window is not known until the model has loaded, but the default ones are powers of two.
+    is_full = read >= window if window else (read >= _SMALLEST_WINDOW and read.bit_count() == 1)
+    lost_turns = read < least and least > (window or _SMALLEST_WINDOW) // 4
+    if is_full or lost_turns:
         raise ContextOverflowError(
-            f"The server read only {read} tokens of the prompt, so its answer is not to be trusted. {_ADVICE}",
+            f"The server read only {read} tokens of the prompt, and cut the rest. {_ADVICE}",
             kind="rejected",
             delivery="completed",
             partial=response,

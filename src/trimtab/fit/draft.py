@@ -14,6 +14,15 @@ NEVER_REASONS = "the model does not reason"
 CACHES_UNASKED = "the provider takes no cache mark, and caches by itself where it can"
 
 
+def _inexpressible(row: Provider) -> tuple[str, ...]:
+    """What the dialect has no field for, which a user's own row need not spell out."""
+    if row.dialect == "responses":
+        return "stop", "reasoning_budget"
+    if row.dialect == "chat" and row.quirks.reasoning_style != "object":
+        return ("reasoning_budget",)
+    return ("json",) if row.dialect == "messages" else ()
+
+
 class Draft:
     """Each step of `fit` reads the intent and the capabilities here, and writes fields of the `Request`."""
 
@@ -31,7 +40,7 @@ class Draft:
         self.adjustments: list[Adjustment] = []
         self.unsupported: dict[str, str] = {
             **dict.fromkeys(capabilities.unsupported, "the model does not take it"),
-            **dict.fromkeys(row.quirks.unsupported, f"{row.name} does not take it"),
+            **dict.fromkeys((*row.quirks.unsupported, *_inexpressible(row)), f"{row.name} does not take it"),
         }
         """Why each setting that cannot be sent is left out. Steps add to it."""
 

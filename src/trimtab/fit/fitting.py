@@ -22,7 +22,6 @@ from trimtab.fit.tools import checked_tools, choose_tool_choice, forces_tool
 from trimtab.providers.registry import Provider
 from trimtab.schema.projection import Projection, needs_wrapper, unwrap, wrap
 
-
 _SETTINGS = frozenset({*CallSettings.__annotations__, "answer", "providers"})
 
 
@@ -50,7 +49,7 @@ class Fitted(Struct, frozen=True, kw_only=True):
     """Without messages."""
     adjustments: tuple[Adjustment, ...]
     schema_held: bool
-    """The answer was not asked for yet: fit again with `release_schema` once the model stops calling tools."""
+    """The answer is not asked for yet: fit again with `release_schema` once the tool calls end."""
     wrapped: bool
     guidance: str | None
     """What follows the caller's system prompt: a schema that the model would not otherwise see."""
@@ -190,9 +189,8 @@ def _fit_stop(draft: Draft) -> None:
 
 
 def _fit_prompt_cache(draft: Draft) -> None:
-    if not draft.intent.prompt_cache:
-        return
-    if draft.row.quirks.cache_marks and "prompt_cache" not in draft.unsupported:
-        draft.fields["prompt_cache"] = True
-    else:
+    asked, prefix = draft.intent.prompt_cache, draft.row.quirks.cache_marks
+    if prefix is not None and draft.model.startswith(prefix) and "prompt_cache" not in draft.unsupported:
+        draft.fields["prompt_cache"] = draft.intent.cache_by_default if asked is None else asked
+    elif asked:
         draft.adjust("prompt_cache", True, None, CACHES_UNASKED)

@@ -42,7 +42,7 @@ def route(draft: Draft, ignored: Sequence[str], has_tools: bool) -> None:
         draft.adjust("providers", None, list(wanted.order), "no list of hosts could be read to check the pin")
 
     ignore = _slugs(hosts, ignored)
-    order = _pins_left(wanted, hosts, ignored)
+    order = _pins_after(_slugs(hosts, wanted.order or ()), ignore)
     routing: dict[str, Any] = {"order": order, "allow_fallbacks": wanted.allow_fallbacks, "ignore": ignore}
     if routing := {key: value for key, value in routing.items() if value not in (None, [])}:
         draft.add_raw({"provider": routing})
@@ -94,10 +94,11 @@ def _slugs(hosts: Sequence[Host], names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(slugs))
 
 
-def _pins_left(wanted: ProviderOrder, hosts: Sequence[Host], ignored: Sequence[str]) -> list[str]:
-    gone = {slug.lower() for slug in _slugs(hosts, ignored)}
-    pins = _slugs(hosts, wanted.order or ())
-    return [pin for pin in pins if not gone & {pin.lower(), pin.lower().partition("/")[0]}]
+def _pins_after(pins: list[str], ignored: Sequence[str]) -> list[str]:
+    """The gateway reached a host only because those before it had failed."""
+    gone = {slug.lower() for slug in ignored}
+    tried = [i for i, pin in enumerate(pins) if gone & {pin.lower(), pin.lower().partition("/")[0]}]
+    return pins[tried[-1] + 1 :] if tried else pins
 
 
 def _narrow(draft: Draft, pinned: Sequence[Host]) -> None:

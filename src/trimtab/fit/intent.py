@@ -6,12 +6,10 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, field
 
-from trimtab.core.errors import ConfigurationError, ModelError
+from trimtab.core.errors import ModelError
 from trimtab.core.request import Settings
-from trimtab.fit.checked import checked, suggestion
+from trimtab.fit.checked import checked
 from trimtab.fit.profile import OperationSettings, Profile, ProviderRules
-
-_SETTINGS = tuple(Settings.__annotations__)
 
 
 class OperationIntent(OperationSettings, frozen=True, kw_only=True):
@@ -19,26 +17,24 @@ class OperationIntent(OperationSettings, frozen=True, kw_only=True):
 
     operation: str | None = None
     tool_choice: str | None = None
-    timeout: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    timeout: Annotated[float, Meta(gt=0)] | None = None
+    cache_by_default: bool = False
+    """With `prompt_cache` unset, mark the cache where a model takes a mark, and say nothing elsewhere."""
     provider_rules: dict[str, ProviderRules] = field(default_factory=dict)
 
 
 def resolve_intent(settings: Settings, profile: Profile | None, provider: str, model: str) -> OperationIntent:
-    for name in settings:
-        if name not in _SETTINGS:
-            known = (*_SETTINGS, "tools", "answer")
-            raise ConfigurationError(f"There is no setting {name!r}. {suggestion(name, known)}")
+    """A value that no model takes is a `ModelError` of kind `invalid_request`."""
     given: dict[str, Any] = {k: v for k, v in settings.items() if v is not None and k != "system"}
-    if isinstance(given.get("stop"), str):
-        given["stop"] = (given["stop"],)
     if profile is not None:
         given = _combine([*profile.layers(provider, model, given.get("operation")), given])
         given["provider_rules"] = msgspec.to_builtins(profile.providers)
+    if isinstance(given.get("stop"), str):
+        given["stop"] = (given["stop"],)
     try:
         # Through JSON, so that the intent is the same after a run log has held it.
-        return checked(
-            msgspec.json.decode(msgspec.json.encode(given, enc_hook=_plain)) | _floats(given), OperationIntent
-        )
+        plain = msgspec.json.decode(msgspec.json.encode(given, enc_hook=_plain))
+        return checked(plain | _floats(given), OperationIntent)
     except (ValueError, TypeError, RecursionError) as error:
         raise ModelError(f"Invalid setting. {error}", kind="invalid_request", provider=provider) from None
 

@@ -99,14 +99,15 @@ def _reasoning(reasoning: dict[str, Any] | None, is_parameter: bool) -> dict[str
 def _prices(pricing: dict[str, Any]) -> tuple[Price, ...]:
     prices = []
     try:
-        for tier in [{}, *sorted(pricing.get("overrides") or (), key=lambda tier: tier["min_prompt_tokens"])]:
+        tiers = [{"min_prompt_tokens": 0}, *(pricing.get("overrides") or ())]
+        for tier in sorted(tiers, key=lambda tier: tier["min_prompt_tokens"]):
             per_token = pricing | tier
             rates: dict[str, Any] = {
                 ours: Decimal(per_token[theirs]).scaleb(6)
                 for ours, theirs in _RATES.items()
                 if per_token.get(theirs)
             }
-            prices.append(Price(**rates, above=int(tier.get("min_prompt_tokens", 0))))
+            prices.append(Price(**rates, above=int(tier["min_prompt_tokens"])))
     except (*UNREADABLE, ArithmeticError):
         return ()  # A router's price is -1, and a tier may have a condition that we cannot judge.
     return tuple(prices)

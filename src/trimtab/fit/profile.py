@@ -12,6 +12,8 @@ from trimtab.core.request import Effort, Grammar
 from trimtab.fit.capabilities import Record, Tokens
 from trimtab.fit.checked import checked
 
+_Stop = Annotated[str, Meta(min_length=1)]
+
 
 class ProviderOrder(Record, frozen=True, kw_only=True):
     """Which of a gateway's hosts to try, and whether it may go on to others."""
@@ -36,7 +38,7 @@ class OperationSettings(Record, frozen=True, kw_only=True):
     max_output_tokens: Tokens | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    stop: tuple[Annotated[str, Meta(min_length=1)], ...] | None = None
+    stop: _Stop | tuple[_Stop, ...] | None = None
     grammar: Grammar | None = None
     prompt_cache: bool | None = None
     extra: dict[str, Any] | None = None
@@ -61,7 +63,7 @@ class Profile(Record, frozen=True, kw_only=True):
         name = os.path.expanduser(path)
         try:
             with open(name, encoding="utf-8-sig") as file:
-                return checked(tomllib.loads(file.read()), cls)
+                data = tomllib.loads(file.read())
         except OSError as error:
             raise ConfigurationError(f"Cannot read the profile {name}: {error.strerror}.") from None
         except UnicodeError:
@@ -71,16 +73,17 @@ class Profile(Record, frozen=True, kw_only=True):
                 f"The profile {name} is not valid TOML: {error}. "
                 'Text and model names need straight quotes, as in [models."openai/gpt-5.4"].'
             ) from None
-        except ValueError as error:
-            raise ConfigurationError(f"In the profile {name}: {error}") from None
+        return cls.from_dict(data, f"the profile {name}")
 
     @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> "Profile":
-        """Takes the same shape as the file."""
+    def from_dict(cls, data: dict[str, Any], name: str = "the profile") -> "Profile":
+        """Takes the same shape as the file. `name` is for error messages."""
+        for key in data.keys() & set(ModelSettings.__struct_fields__) - {"providers"}:
+            raise ConfigurationError(f"In {name}: {key!r} is outside any section. Put it under [default].")
         try:
             return checked(data, cls)
         except ValueError as error:
-            raise ConfigurationError(f"In the profile: {error}") from None
+            raise ConfigurationError(f"In {name}: {error}") from None
 
     def layers(self, provider: str, model: str, operation: str | None) -> list[dict[str, Any]]:
         """The settings that apply to a call, weakest first."""

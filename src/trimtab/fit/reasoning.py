@@ -31,7 +31,7 @@ def nearest(effort: Effort, levels: Sequence[Effort]) -> Effort:
 
 def fit_reasoning(draft: Draft, *, has_tools: bool, forces_tool: bool) -> set[Conflict]:
     """Write the reasoning fields and the output cap. Returns what this choice rules out."""
-    intent, model = draft.intent, draft.capabilities
+    model = draft.capabilities
     cap = _fit_cap(draft)
     choice, reason = _choose(draft, cap)
     can_stop = "off" in (model.efforts or ())
@@ -107,7 +107,8 @@ def _choose_budget(
     if draft.intent.reasoning_budget is None:
         reason = "the model takes a budget in tokens, not a level"
     room = cap or draft.capabilities.max_output_tokens
-    if not draft.capabilities.budget_below_cap or room is None or budget < room:
+    shares_cap = draft.row.dialect == "messages" or draft.capabilities.budget_below_cap
+    if not shares_cap or room is None or budget < room:
         return budget, reason
     # The cap bounds what the caller pays, so it is the budget that gives way, leaving room to answer.
     if least < room:

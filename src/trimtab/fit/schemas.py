@@ -1,7 +1,6 @@
 """The answer's schema and strict tools: enforced as far as the model can, and otherwise shown."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -26,8 +25,7 @@ class Projector:
         result = project(schema, self._subset)
         if self._limits is None or isinstance(result, Unprojectable):
             return result
-        optionals, unions = _complexity(result.schema)
-        used = (self._used[0] + is_tool, self._used[1] + optionals, self._used[2] + unions)
+        used = (self._used[0] + is_tool, self._used[1] + result.optional, self._used[2] + result.unions)
         for count, limit, what in zip(
             used, self._limits, ("strict tools", "optional properties", "unions"), strict=True
         ):
@@ -35,24 +33,6 @@ class Projector:
                 return Unprojectable(f"one request may hold at most {limit} {what}")
         self._used = used
         return result
-
-
-def _complexity(schema: JsonSchema) -> tuple[int, int]:
-    optionals = unions = 0
-    pending: list[Any] = [schema]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, dict):
-            properties = node.get("properties", {})
-            optionals += len(properties.keys() - set(node.get("required", ())))
-            unions += "anyOf" in node or isinstance(node.get("type"), list)
-            pending += [
-                *properties.values(),
-                *node.get("$defs", {}).values(),
-                *node.get("anyOf", ()),
-                node.get("items"),
-            ]
-    return optionals, unions
 
 
 def choose_grammar(
@@ -70,7 +50,8 @@ def choose_grammar(
             reason = f"the schema cannot be enforced here: {result.reason}"
         else:
             return "schema", result, ""
-    if wanted != "none" and quirks.grammar != "none" and quirks.json_mode and "json" in model.grammars:
+    has_json_mode = quirks.json_mode and "json" in model.grammars and "json" not in draft.unsupported
+    if wanted != "none" and quirks.grammar != "none" and has_json_mode:
         return "json", None, reason
     return "none", None, reason or "the model has no JSON mode"
 
@@ -92,7 +73,7 @@ def write_format(
             draft.adjust("answer", list(projection.stripped), None, reason)
         model = draft.capabilities
         may_be_ignored = any("structured_outputs" in host.lacks for host in model.hosts)
-        if draft.row.quirks.schema_is_shown and not may_be_ignored and not projection.stripped:
+        if draft.row.quirks.schema_is_shown and not may_be_ignored:
             shown = None
         elif projection.changed_shape:
             # A model that is shown one shape and held to another stalls on whitespace.

@@ -26,7 +26,7 @@ def describe_ollama(fetch: Fetch, model: str) -> Iterator[ModelCapabilities]:
         fields["reasons_by_default"] = "thinking" in able
     if shown.get("remote_host"):
         fields["cuts_prompt"] = False  # Ollama's cloud refuses a long prompt.
-    # `model_info` has the window that the model was trained with, which only bounds the one it is served with.
+    # `model_info` has the window that the model was trained with, which only bounds the served one.
     trained = [
         value for key, value in (shown.get("model_info") or {}).items() if key.endswith(".context_length")
     ]

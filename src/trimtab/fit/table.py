@@ -29,34 +29,36 @@ def look_up(row: Provider, model: str) -> dict[str, Any]:
     """The fields of `ModelCapabilities` that the table has for this model."""
     maker = row.quirks.models_of or row.name
     model = model.removeprefix("models/")
-    names = (model, undated(model))
+    stem, date = split_date(model.split(":")[1] if model.startswith("ft:") else model)
     listed = msgspec.json.decode(_sections("models.json").get(maker, b"{}"), type=dict[str, msgspec.Raw])
-    entry = listed.get(model) or listed.get(names[1])
+    entry = listed.get(model) or listed.get(stem)
     fields: dict[str, Any] = msgspec.json.decode(entry) if entry else {}
     known = entry is not None
-    # Snapshots of one model can differ in price, and so can its resellers and subscriptions.
-    if model not in listed or row.name not in (maker, *_section("families.json", "same_prices")):
+    # A snapshot with a price of its own is listed, unless it is newer than the table.
+    is_priced = model in listed or (
+        not model.startswith("ft:") and date <= _section("models.json", "about")["date"]
+    )
+    # Resellers and subscriptions serve the same models at other prices.
+    if not is_priced or row.name not in (maker, *_section("families.json", "same_prices")):
         fields.pop("prices", None)
 
     for rule in _section("families.json", maker):
         models, dialect = rule.pop("models", None), rule.pop("dialect", row.dialect)
         rule.pop("note", None)
-        if dialect == row.dialect and (models is None or not set(names).isdisjoint(models)):
+        if dialect == row.dialect and (models is None or model in models or stem in models):
             fields |= rule
             known = known or models is not None
     return fields | {"source": "table"} if known else fields
 
 
-def undated(model: str) -> str:
-    """The id without a snapshot's date (`-2025-08-07`, `-20250929`, `@20250929`) or a fine-tune's marks."""
-    if model.startswith("ft:"):
-        model = model.split(":")[1]
+def split_date(model: str) -> tuple[str, str]:
+    """A snapshot's model and ISO date, from `-2025-08-07`, `-20250929` or `@20250929`."""
     for length in (11, 9):
-        stem, date = model[:-length], model[-length:]
-        digits = date[1:].replace("-", "")
-        if stem and date.startswith(("-20", "@20")) and len(digits) == 8 and digits.isdigit():
-            return stem
-    return model
+        stem, suffix = model[:-length], model[-length:]
+        digits = suffix[1:].replace("-", "")
+        if stem and suffix.startswith(("-20", "@20")) and len(digits) == 8 and digits.isdigit():
+            return stem, f"{digits[:4]}-{digits[4:6]}-{digits[6:]}"
+    return model, ""
 
 
 def gateway_rules(model: str) -> dict[str, Any]:
