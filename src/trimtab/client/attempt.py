@@ -106,7 +106,9 @@ class Attempt(Struct, eq=False):
             request = replace(self.binding.request, messages=self.messages)
             self._span = spans.tracer.model(self.plan, request, parent_span)
         limits = self.prepared.deadlines
-        return limits if timeout >= limits.whole_call else Deadlines(timeout, limits.first_token, limits.idle)
+        # A wait can end just past the deadline, and to some transports no time means no limit.
+        seconds = min(timeout, limits.whole_call) if timeout > 0 else 0.001
+        return Deadlines(seconds, limits.first_token, limits.idle)
 
     def _end(self, response: Response[Any] | None, error: str | None, status: int | None = None) -> None:
         if self._span is not None:

@@ -23,7 +23,7 @@ class Call:
         self.response: Response[Any] | None = None
         self._prepared = prepared
         self._messages = messages
-        self._deadline = time.monotonic() + prepared.timeout
+        self._deadline = 0.0
         self._progress = START
         self._attempts = 0
         self._discarded: tuple[Response[Any], ...] = ()
@@ -57,6 +57,8 @@ class Call:
         return self._deadline - time.monotonic()
 
     def attempt(self, stream: bool) -> Attempt:
+        if not self._attempts:
+            self._deadline = time.monotonic() + self._prepared.timeout
         self._attempts += 1
         try:
             return self._prepared.attempt(self._messages, self._progress, stream=stream)
@@ -131,7 +133,7 @@ def _no_answer(attempt: Attempt, verdict: Verdict, response: Response[Any]) -> A
         )
     if isinstance(verdict, Refused):
         return AnswerError(
-            f"{name} refused to answer: {response.refusal}", reason="refusal", response=response
+            f"{name} refused to answer: {str(response.refusal)!r}", reason="refusal", response=response
         )
     if isinstance(verdict, Paused):
         what = "paused before its answer. Add this error's .response.message to the prompt and call again"

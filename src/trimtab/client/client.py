@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Unpack, cast
-
-from msgspec import Struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from trimtab.client import arguments
 from trimtab.client.arguments import Models
-from trimtab.client.cache import NO_KEY, remember
 from trimtab.client.call import START, Call
 from trimtab.client.options import Options
-from trimtab.client.route import Route
-from trimtab.client.state import Setup, Target
+from trimtab.client.preparer import Preparer
+from trimtab.client.state import Setup
 from trimtab.client.steps import Prepared
 from trimtab.client.streams import AsyncStream, Stream
 from trimtab.core.errors import ConfigurationError
@@ -22,45 +19,19 @@ from trimtab.core.messages import Prompt, as_messages
 from trimtab.core.request import CallSettings, Deadlines, FunctionTool, JsonSchema, Settings
 from trimtab.core.response import Plan, Response
 from trimtab.core.routes import Resolution, RouteRule
-from trimtab.fit import CapabilitySource, ModelCapabilities, OperationIntent, Profile, resolve_intent
+from trimtab.fit import CapabilitySource, Profile
 from trimtab.routing import DEFAULT_RULES, LMRouter
 
 if TYPE_CHECKING:
-    from typing_extensions import TypeForm, TypeVar
+    from typing_extensions import TypeForm
 
     from trimtab.fit.sources import Overrides
-    from trimtab.providers.lm import ProviderLM
     from trimtab.providers.registry import Provider
     from trimtab.routing.catalog import ModelRegistry
     from trimtab.schema.values import TypeCodec
     from trimtab.transport.protocol import Transport
 
-    T = TypeVar("T", default=Any)
-
-# Each one keeps its answer class and tool functions alive.
-_CALLS_KEPT = 64
-
-
-class _Choice(Struct, frozen=True):
-    """A target whose capabilities are still to be looked up."""
-
-    resolution: Resolution
-    lm: ProviderLM
-    intent: OperationIntent
-
-    def target(self, capabilities: ModelCapabilities) -> Target:
-        return Target(self.resolution.provider, self.resolution.model, self.intent, capabilities)
-
-
-class _Draft(Struct, frozen=True):
-    """A call with no cached preparation. All that needs no I/O has been checked."""
-
-    key: Hashable | None
-    choices: list[_Choice]
-    tools: tuple[FunctionTool, ...]
-    answer: TypeCodec | None
-    system: str | None
-    timeout: float | None
+T = TypeVar("T")
 
 
 class Client:
@@ -123,11 +94,8 @@ class Client:
             allow_http=allow_http,
             cache_dir=cache_dir,
         )
-        self._profile = profile
-        self._capabilities = CapabilitySource(cache_dir, capabilities)
-        self._options = Options(strict, retries, deadlines, trace)
-        self._schemas = arguments.Schemas()
-        self._calls: dict[Hashable, Prepared] = {}
+        options = Options(strict, retries, deadlines, trace)
+        self._preparer = Preparer(self.router, CapabilitySource(cache_dir, capabilities), profile, options)
 
     def resolve(self, model: str) -> Resolution:
         """Say where a model string goes, and why. No I/O."""
@@ -143,60 +111,95 @@ class Client:
         **settings: Unpack[CallSettings],
     ) -> Plan:
         """The first request that `complete`, or `stream`, would send. It calls no model and needs no key."""
-        prepared = self._ready(self._look_up(model, answer, settings, need_key=False))
+        prepared = self._preparer.ready(self._preparer.look_up(model, answer, settings, need_key=False))
         return prepared.attempt(as_messages(prompt), START, stream=stream).plan
 
+    @overload
     def complete(
         self,
         model: Models,
         prompt: Prompt,
         *,
-        answer: TypeForm[T] | JsonSchema | None = None,
+        answer: JsonSchema | None = None,
         **settings: Unpack[CallSettings],
-    ) -> Response[T]:
+    ) -> Response[Any]: ...
+    @overload
+    def complete(
+        self, model: Models, prompt: Prompt, *, answer: TypeForm[T], **settings: Unpack[CallSettings]
+    ) -> Response[T]: ...
+    def complete(
+        self, model: Models, prompt: Prompt, *, answer: object = None, **settings: Unpack[CallSettings]
+    ) -> Response[Any]:
         """Ask a model, or the first of a list that can be reached.
 
         With `answer`, the response has a valid answer or tool calls; anything else is an `AnswerError`.
         """
         messages = tuple(as_messages(prompt))
-        return Call(self._ready(self._look_up(model, answer, settings)), messages).complete()
+        found = self._preparer.look_up(model, answer, settings)
+        return Call(self._preparer.ready(found), messages).complete()
 
+    @overload
     async def acomplete(
         self,
         model: Models,
         prompt: Prompt,
         *,
-        answer: TypeForm[T] | JsonSchema | None = None,
+        answer: JsonSchema | None = None,
         **settings: Unpack[CallSettings],
-    ) -> Response[T]:
+    ) -> Response[Any]: ...
+    @overload
+    async def acomplete(
+        self, model: Models, prompt: Prompt, *, answer: TypeForm[T], **settings: Unpack[CallSettings]
+    ) -> Response[T]: ...
+    async def acomplete(
+        self, model: Models, prompt: Prompt, *, answer: object = None, **settings: Unpack[CallSettings]
+    ) -> Response[Any]:
         messages = tuple(as_messages(prompt))
-        return await Call(await self._aready(self._look_up(model, answer, settings)), messages).acomplete()
+        found = self._preparer.look_up(model, answer, settings)
+        return await Call(await self._preparer.aready(found), messages).acomplete()
 
+    @overload
     def stream(
         self,
         model: Models,
         prompt: Prompt,
         *,
-        answer: TypeForm[T] | JsonSchema | None = None,
+        answer: JsonSchema | None = None,
         **settings: Unpack[CallSettings],
-    ) -> Stream[T]:
+    ) -> Stream[Any]: ...
+    @overload
+    def stream(
+        self, model: Models, prompt: Prompt, *, answer: TypeForm[T], **settings: Unpack[CallSettings]
+    ) -> Stream[T]: ...
+    def stream(
+        self, model: Models, prompt: Prompt, *, answer: object = None, **settings: Unpack[CallSettings]
+    ) -> Stream[Any]:
         """Like `complete`, with events as the reply forms. There is no retry after the first event."""
         messages = tuple(as_messages(prompt))
-        return Stream(Call(self._ready(self._look_up(model, answer, settings)), messages))
+        found = self._preparer.look_up(model, answer, settings)
+        return Stream(Call(self._preparer.ready(found), messages))
 
+    @overload
     def astream(
         self,
         model: Models,
         prompt: Prompt,
         *,
-        answer: TypeForm[T] | JsonSchema | None = None,
+        answer: JsonSchema | None = None,
         **settings: Unpack[CallSettings],
-    ) -> AsyncStream[T]:
+    ) -> AsyncStream[Any]: ...
+    @overload
+    def astream(
+        self, model: Models, prompt: Prompt, *, answer: TypeForm[T], **settings: Unpack[CallSettings]
+    ) -> AsyncStream[T]: ...
+    def astream(
+        self, model: Models, prompt: Prompt, *, answer: object = None, **settings: Unpack[CallSettings]
+    ) -> AsyncStream[Any]:
         messages = tuple(as_messages(prompt))
-        found = self._look_up(model, answer, settings)
+        found = self._preparer.look_up(model, answer, settings)
 
         async def start() -> Call:
-            return Call(await self._aready(found), messages)
+            return Call(await self._preparer.aready(found), messages)
 
         return AsyncStream(start)
 
@@ -211,7 +214,8 @@ class Client:
     ) -> Setup:
         """Check the credentials, then gather everything that decides a request's bytes."""
         system = arguments.checked_system(settings.get("system"))
-        return Setup(self._targets(self._choose(models, settings)), system, tools, answer_schema)
+        choices = self._preparer.choose(models, settings)
+        return Setup(self._preparer.targets(choices), system, tools, answer_schema)
 
     async def asetup(
         self,
@@ -221,80 +225,12 @@ class Client:
         answer_schema: JsonSchema | None = None,
     ) -> Setup:
         system = arguments.checked_system(settings.get("system"))
-        return Setup(await self._atargets(self._choose(models, settings)), system, tools, answer_schema)
+        choices = self._preparer.choose(models, settings)
+        return Setup(await self._preparer.atargets(choices), system, tools, answer_schema)
 
     def prepare(self, setup: Setup, answer: TypeCodec | None = None) -> Prepared:
         """No I/O. With no codec, an answer is checked against the setup's schema."""
         resolutions = [self.router.resolve(target.name) for target in setup.targets]
-        return self._prepare(setup, answer or self._schemas.answer(setup.answer_schema), resolutions)
-
-    def _prepare(self, setup: Setup, answer: TypeCodec | None, resolutions: Sequence[Resolution]) -> Prepared:
-        routes = [
-            Route(setup, target, self.router.lm_for(target.provider), resolution)
-            for target, resolution in zip(setup.targets, resolutions, strict=True)
-        ]
-        return Prepared.of(self._options, tuple(routes), answer)
-
-    def _choose(self, models: Models, settings: Settings, need_key: bool = True) -> list[_Choice]:
-        arguments.check_names(settings)
-        choices = []
-        for model in arguments.model_list(models):
-            resolution = self.router.resolve(model)
-            intent = resolve_intent(settings, self._profile, resolution.provider, resolution.model)
-            lm = self.router.lm_for(resolution.provider)
-            if need_key:
-                lm.check_credentials()
-            choices.append(_Choice(resolution, lm, intent))
-        return choices
-
-    def _targets(self, choices: list[_Choice]) -> tuple[Target, ...]:
-        return tuple([c.target(self._capabilities.get(c.lm, c.resolution.model)) for c in choices])
-
-    async def _atargets(self, choices: list[_Choice]) -> tuple[Target, ...]:
-        return tuple([c.target(await self._capabilities.aget(c.lm, c.resolution.model)) for c in choices])
-
-    # The cache of preparations. `system` and `timeout` often change with each call, so they stay out of it.
-
-    def _look_up(
-        self, models: Models, answer: object, settings: CallSettings, need_key: bool = True
-    ) -> Prepared | _Draft:
-        system = timeout = None
-        tools: Sequence[Any] = ()
-        if settings:
-            system = arguments.checked_system(settings.pop("system", None))
-            if (timeout := settings.pop("timeout", None)) is not None:
-                timeout = arguments.checked_timeout(timeout)
-            if (listed := settings.pop("tools", None)) is not None:
-                tools = arguments.tool_list(listed)
-        try:
-            prepared = self._calls.get(key := arguments.call_key(models, settings, tools, answer))
-        except NO_KEY:
-            prepared = key = None
-        if prepared is not None:
-            for route in prepared.routes:
-                if not self._capabilities.fresh(route.target.capabilities):
-                    break
-            else:
-                return prepared if system is None and timeout is None else prepared.given(system, timeout)
-        choices = self._choose(models, cast(Settings, settings), need_key)
-        codec = self._schemas.answer(answer)
-        # What was prepared with no look at the keys is not kept for calls that need them.
-        return _Draft(
-            key if need_key else None, choices, self._schemas.tools(tools), codec, system, timeout
+        return self._preparer.prepare(
+            setup, answer or self._preparer.schemas.answer(setup.answer_schema), resolutions
         )
-
-    def _ready(self, found: Prepared | _Draft) -> Prepared:
-        return found if isinstance(found, Prepared) else self._keep(found, self._targets(found.choices))
-
-    async def _aready(self, found: Prepared | _Draft) -> Prepared:
-        return (
-            found if isinstance(found, Prepared) else self._keep(found, await self._atargets(found.choices))
-        )
-
-    def _keep(self, draft: _Draft, targets: tuple[Target, ...]) -> Prepared:
-        setup = Setup(targets, None, draft.tools, draft.answer.schema if draft.answer else None)
-        prepared = self._prepare(setup, draft.answer, [choice.resolution for choice in draft.choices])
-        if draft.key is not None:
-            self._calls.pop(draft.key, None)
-            remember(self._calls, draft.key, prepared, _CALLS_KEPT)
-        return prepared.given(draft.system, draft.timeout)

@@ -32,24 +32,25 @@ class FormingAnswer:
         self._blank = 0
         self._stall_at = STALL_LENGTH
         self._parser = PartialJson()
-        self._changed = False
+        self._parsed = 0
         self._next_snapshot = 0
         self._last_snapshot = ""
 
     def feed(self, deltas: Sequence[StreamEvent]) -> list[StreamEvent]:
         events: list[StreamEvent] = []
+        earlier = len(self._pieces)
         for delta in deltas:
             if type(delta) is not TextDelta:
                 events.append(delta)
                 continue
             self._pieces.append(delta.text)
+            self._length += len(delta.text)
             # With the schema held, this text is likely to be discarded.
             if not self._fitted.schema_held:
                 events.append(delta)
-                self._parse(delta.text)
                 if self._length >= self._next_snapshot:
                     events += self._snapshot()
-        self._check_stall()
+        self._check_stall("".join(self._pieces[earlier:]))
         return events
 
     def finish(self, response: Response[Any]) -> list[StreamEvent]:
@@ -58,21 +59,15 @@ class FormingAnswer:
         text = "".join(self._pieces)
         if not text or type(interpret(response, self._fitted, self._answer)) is Invalid:
             return []
-        if response.finish_reason == "stop":
-            self._parse(text)
         return [TextDelta(text), *self._snapshot()]
 
     def cut_response(self) -> Response[Any]:
         """What the output cap would have given, had the stall been left to run."""
         return Response(Message.assistant("".join(self._pieces)), "length", raw_finish_reason="stalled")
 
-    def _parse(self, text: str) -> None:
-        self._length += len(text)
+    def _check_stall(self, text: str) -> None:
         solid = len(text.rstrip())
         self._blank = len(text) - solid + (0 if solid else self._blank)
-        self._changed |= self._parser.feed(text)
-
-    def _check_stall(self) -> None:
         if self._blank < self._stall_at or self._fitted.request.output is None:
             return
         # Whitespace inside a string may be part of the answer, so that is left to the output cap.
@@ -83,9 +78,9 @@ class FormingAnswer:
             self.stalled = True
 
     def _snapshot(self) -> list[StreamEvent]:
-        if not self._changed or self._answer is None:
+        unparsed, self._parsed = self._pieces[self._parsed :], len(self._pieces)
+        if self._answer is None or not self._parser.feed("".join(unparsed)):
             return []
-        self._changed = False
         self._next_snapshot = self._length + self._length // _GROWTH_SHARE
         value = self._parser.value
         if self._fitted.wrapped and value == {}:

@@ -11,11 +11,12 @@ from trimtab.client.state import Again, Progress, Target
 from trimtab.core.errors import ModelError
 from trimtab.core.request import Request
 from trimtab.core.response import Adjustment
-from trimtab.fit import Fallback, host_slug
+from trimtab.fit import Fallback, Fitted, host_slug
 
 FIRST_DELAY = 0.5
 LONGEST_BACKOFF = 8.0
 LONGEST_SERVER_DELAY = 60.0
+_DROP_BLOCK = {"prefix_mismatch_behavior": "drop_block"}
 _REJECTION_PHRASES = ("does not match the expected schema", "failed_generation")
 
 
@@ -31,11 +32,8 @@ def after_failure(
         cause = error.kind if error.status is None else f"{error.kind}, HTTP {error.status}"
         moved = Adjustment("model", failed.name, following.name, f"{failed.name} failed: {cause}")
         fallback = Fallback(release_schema=progress.fallback.release_schema)
-        return Again(
-            Progress(
-                progress.target + 1, failures, fallback, progress.stalled, (*progress.adjustments, moved)
-            )
-        )
+        progress = replace(progress, fallback=fallback, adjustments=(*progress.adjustments, moved))
+        return Again(replace(progress, target=progress.target + 1, failures=failures))
     if failures > retries or (error.retry_after or 0) > LONGEST_SERVER_DELAY:
         return error
     if error.retry_after is not None:
@@ -84,4 +82,26 @@ def malformed(error: ModelError) -> ModelError:
         provider=error.provider,
         provider_code=error.provider_code,
         partial=error.partial,
+    )
+
+
+def is_stale_reasoning(error: ModelError) -> bool:
+    """Newer Claude models tie their reasoning to the system prompt, tools and messages before it."""
+    return error.status == 400 and "bound to a different conversation" in str(error)
+
+
+def dropping_stale_reasoning(fitted: Fitted) -> Fitted:
+    """Ask the provider to leave such reasoning out, since the same request can never succeed."""
+    request, extra = fitted.request, fitted.request.extra or {}
+    # The option sits beside a thinking type, and these models think by default.
+    default = {"type": "adaptive"} if request.reasoning is None and request.reasoning_budget is None else {}
+    thinking = {**default, **(extra.get("thinking") or {}), "block_binding": _DROP_BLOCK}
+    reason = "the provider drops reasoning from before a change to the system prompt, tools or history"
+    return replace(
+        fitted,
+        request=replace(request, extra={**extra, "thinking": thinking}),
+        adjustments=(
+            *fitted.adjustments,
+            Adjustment("thinking", None, {"block_binding": _DROP_BLOCK}, reason),
+        ),
     )

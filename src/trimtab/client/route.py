@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from trimtab.client.cache import remember
+from trimtab.client.recovery import dropping_stale_reasoning
 from trimtab.client.state import Setup, Target
 from trimtab.core.lm import Endpoint
 from trimtab.core.request import Request
@@ -34,14 +35,16 @@ class Route:
         self.lm = lm
         self.resolution = resolution
         self._fits: dict[Fallback, Fitted] = {}
-        self._bindings: dict[tuple[str | None, Fallback, bool], Binding] = {}
+        self._bindings: dict[tuple[str | None, Fallback, bool, bool], Binding] = {}
 
-    def bind(self, system: str | None, fallback: Fallback, stream: bool) -> Binding:
-        key = (system, fallback, stream)
+    def bind(self, system: str | None, fallback: Fallback, stream: bool, stale_reasoning: bool) -> Binding:
+        key = (system, fallback, stream, stale_reasoning)
         binding = self._bindings.get(key)
         if binding is None:
             # Fitting is the costly half, so it is kept apart from a system prompt that may change each call.
             fitted = self._fits.get(fallback) or self._fit(fallback)
+            if stale_reasoning:
+                fitted = dropping_stale_reasoning(fitted)
             request = fitted.with_system(system)
             binding = Binding(fitted, request, self.lm.bind(request, stream=stream))
             remember(self._bindings, key, binding, _BINDINGS_KEPT)

@@ -40,10 +40,12 @@ class Progress(Struct, frozen=True, omit_defaults=True):
     stalled: tuple[str, ...] = ()
     """Names of the targets that wrote endless whitespace under an output format."""
     adjustments: tuple[Adjustment, ...] = ()
+    stale_reasoning: tuple[str, ...] = ()
+    """Names of the targets that refused their earlier reasoning, because what came before it has changed."""
 
     def next_turn(self) -> Progress:
         """Where a run's next model call starts."""
-        return Progress(stalled=self.stalled)
+        return Progress(stalled=self.stalled, stale_reasoning=self.stale_reasoning)
 
     def correcting(self) -> Progress:
         """Where a corrective turn starts: with the model and format that gave the invalid answer."""

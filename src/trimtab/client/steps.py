@@ -58,7 +58,6 @@ __all__ = [
 ]
 
 
-
 class Prepared(Struct, frozen=True, eq=False):
     """A `Setup` that is ready to send. It is safe to share, and cheaper the more it is used."""
 
@@ -95,7 +94,8 @@ class Prepared(Struct, frozen=True, eq=False):
         target, row = route.target, route.lm.provider
         if progress.stalled and target.name in progress.stalled:
             progress = replace(progress, fallback=replace(progress.fallback, no_format=True))
-        binding = route.bind(self.system, progress.fallback, stream)
+        stale = target.name in progress.stale_reasoning if progress.stale_reasoning else False
+        binding = route.bind(self.system, progress.fallback, stream, stale)
         check_messages(messages, target.capabilities)
         messages, translated = fit_history(
             messages, provider=target.provider, model=target.model, dialect=row.dialect, quirks=row.quirks
@@ -132,12 +132,19 @@ class Prepared(Struct, frozen=True, eq=False):
 
     def _recover(self, attempt: Attempt, error: ModelError, remaining: float) -> Again | ModelError:
         progress, request = attempt.progress, attempt.binding.request
+        target = attempt.route.target
         rejected = recovery.is_rejection(error)
         if rejected and progress.fallback.no_format:
             return recovery.malformed(error)
         step: Again | ModelError
         if rejected and request.output is not None and not self.options.strict:
-            step = Again(recovery.after_rejection(error, progress, request, attempt.route.target))
+            step = Again(recovery.after_rejection(error, progress, request, target))
+        elif (
+            recovery.is_stale_reasoning(error)
+            and attempt.route.lm.provider.dialect == "messages"
+            and target.name not in progress.stale_reasoning
+        ):
+            step = Again(replace(progress, stale_reasoning=(*progress.stale_reasoning, target.name)))
         else:
             targets = [route.target for route in self.routes]
             step = recovery.after_failure(
