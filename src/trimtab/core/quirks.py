@@ -55,6 +55,8 @@ class Quirks(Struct, frozen=True, kw_only=True):
     """Where caching is opt-in: the prefix of the model ids that need `cache_control`. Empty means all."""
     encrypted_reasoning: str | None = None
     """Where Responses reasoning goes back only as ciphertext: a pattern for the model ids that reason."""
+    signed_thinking: bool = False
+    """True where a thinking block that was cut before its signature is refused."""
     reports_cost: bool = False
     """True where usage holds the call's price in US dollars."""
     stream_options: bool = True

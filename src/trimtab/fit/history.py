@@ -24,20 +24,20 @@ _SNAPSHOT = r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d{4}|\d{3})$"
 _ALIAS = r"(-0|-latest|:latest|:nitro|:floor|:exacto|:online)$"
 
 
-class _Note(Struct, frozen=True):
+class _Note(Struct, frozen=True, eq=False):
     """What one message needs, for one model. It is worked out once, and kept on the message."""
 
-    calls: tuple[str, ...] = ()
-    results: tuple[str, ...] = ()
+    calls: list[str] = []
+    results: list[str] = []
     own: bool = False
-    """The model wrote this turn, so its ids stand."""
+    """Nothing here came from elsewhere, so it can go as it stands."""
     valid_ids: bool = True
     translated: Message | None = None
-    loser: str | None = None
-    """The model whose reasoning or data the translation left out."""
+    author: str | None = None
+    """Set if the translation left out reasoning or data: the model that wrote it."""
 
 
-_PLAIN = _Note()
+_PLAIN = _Note(own=True)
 
 
 def fit_history(
@@ -64,7 +64,7 @@ def same_model(a: str, b: str) -> bool:
 def _note(message: Message, key: str, target: Origin, quirks: Quirks) -> _Note:
     parts = message.parts
     if message.role == "tool":
-        note = _Note(results=tuple([part.call_id for part in parts if type(part) is ToolResult]))
+        note = _Note(results=[part.call_id for part in parts if type(part) is ToolResult])
     elif message.role != "assistant" or (
         message.origin is None and len(parts) == 1 and type(parts[0]) is Text
     ):
@@ -76,9 +76,9 @@ def _note(message: Message, key: str, target: Origin, quirks: Quirks) -> _Note:
 
 
 def _note_on_turn(turn: Message, target: Origin, quirks: Quirks) -> _Note:
-    calls = tuple([call.id for call in turn.tool_calls])
+    calls = [call.id for call in turn.tool_calls]
     if not all(calls) or len(set(calls)) < len(calls):
-        _refuse(f"The tool calls of one turn have the ids {list(calls)}. Give each an id of its own.")
+        _refuse(f"The tool calls of one turn have the ids {calls}. Give each an id of its own.")
     sealed = unseal(turn)
     origin = turn.origin
     # A signature holds for one provider's model: even Vertex and the Gemini API refuse each other's.
@@ -94,34 +94,30 @@ def _note_on_turn(turn: Message, target: Origin, quirks: Quirks) -> _Note:
         return _Note(calls, valid_ids=valid_ids)
     lost = len(portable) < len(turn.parts) or (sealed is not None and sealed.opaque)
     author = f"{origin.provider}:{origin.model}" if origin else "no known model"
-    return _Note(calls, (), False, valid_ids, Message("assistant", portable), author if lost else None)
+    return _Note(calls, [], False, valid_ids, Message("assistant", portable), author if lost else None)
 
 
 def _check(notes: list[_Note]) -> bool:
     """Require one result for each call, straight after its turn. True if all can go as it stands."""
     as_it_stands = True
-    seen: set[str] = set()
-    calls: tuple[str, ...] = ()
+    foreign_ids: list[str] = []
+    calls: list[str] = []
     results: list[str] = []
-    for note in notes:
+    for note in [*notes, _PLAIN]:
         if note.results:
             results += note.results
             continue
-        if calls or results:
-            if tuple(results) != calls:
-                _check_coverage(calls, results)
-            results = []
-        calls = note.calls
-        if note.translated or (calls and not note.own and not (note.valid_ids and seen.isdisjoint(calls))):
-            as_it_stands = False
-        if calls:
-            seen.update(calls)
-    if tuple(results) != calls:
-        _check_coverage(calls, results)
-    return as_it_stands
+        if results != calls:
+            _check_coverage(calls, results)
+        calls, results = note.calls, []
+        if not note.own:
+            foreign_ids += calls
+            if note.translated or not note.valid_ids:
+                as_it_stands = False
+    return as_it_stands and len(set(foreign_ids)) == len(foreign_ids)
 
 
-def _check_coverage(calls: tuple[str, ...], results: list[str]) -> None:
+def _check_coverage(calls: list[str], results: list[str]) -> None:
     counts, made = Counter(results), set(calls)
     for id, count in counts.items():
         if id not in made:
@@ -152,7 +148,7 @@ def _translate(
             unfit = [] if note.own else [id for id in note.calls if id in seen or not note.valid_ids]
             renamed = {id: _new_id(id, position) for id in unfit}
             changes += renamed.items()
-            seen.update(note.calls)
+            seen.update(() if note.own else note.calls)
         message = note.translated or message
         fitted.append(_with_ids(message, renamed) if renamed else message)
 
@@ -163,7 +159,7 @@ def _translate(
             None,
             f"{target} did not write them, so only their text and tool calls were sent",
         )
-        for author, count in Counter([note.loser for note in notes if note.loser]).items()
+        for author, count in Counter([note.author for note in notes if note.author]).items()
     ]
     if changes:
         old, new = map(list, zip(*changes, strict=True))

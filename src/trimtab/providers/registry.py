@@ -55,7 +55,13 @@ _OPENAI = Quirks(
     result_media=_IMAGES_AND_PDF,
     encrypted_reasoning=r"(?!.*(gpt-[34]|-chat))",
 )
-_ANTHROPIC = Quirks(json_mode=False, schema_subset="anthropic", result_media=_IMAGES_AND_PDF, cache_marks="")
+_ANTHROPIC = Quirks(
+    json_mode=False,
+    schema_subset="anthropic",
+    result_media=_IMAGES_AND_PDF,
+    cache_marks="",
+    signed_thinking=True,
+)
 _GEMINI = Quirks(schema_subset="gemini", strict_tools=False)
 _CHAT = Quirks(unsupported=("reasoning_budget",))
 _NEWER_CHAT = replace(_CHAT, output_cap_field="max_completion_tokens")
@@ -410,7 +416,8 @@ _ROWS = (
         "local",
         "chat",
         None,
-        quirks=_LLAMACPP,
+        # Nothing is asked of the server, so that a plan starts none.
+        quirks=replace(_LLAMACPP, metadata=None),
         factory="trimtab.local.lm:LocalLM",
         models_path=None,
         checked="live server",

@@ -13,11 +13,10 @@ from trimtab.wire.encoding import (
     declaration,
     file_name,
     object_arguments,
-    present,
     text_arguments,
     url_of,
 )
-from trimtab.wire.replay import Block
+from trimtab.wire.replay import Block, present
 
 _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav", "vnd.wave": "wav", "mp4": "m4a"}
 

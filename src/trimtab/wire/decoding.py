@@ -14,7 +14,7 @@ from trimtab.core.quirks import Quirks
 from trimtab.core.request import Request
 from trimtab.core.response import Refusal, Response, Usage
 from trimtab.wire import limits
-from trimtab.wire.limits import MAX_DEPTH, BadReply, parse
+from trimtab.wire.limits import SHALLOW, BadReply, parse
 from trimtab.wire.replay import Block, seal
 from trimtab.wire.sse import EventParser
 
@@ -125,7 +125,7 @@ class StreamDecoder(ABC):
         if not self._unframed:
             data = data.lstrip(_LEADING)
         self._unframed += data
-        if self._unframed[:1] not in (b"", b"{", b"["):
+        if self._unframed and self._unframed[0] not in b"{[":
             del self._unframed[200:]  # Kept only to be quoted, should this be no reply at all.
             self._parser = EventParser()
             self._read_events(self._parser.feed(data))
@@ -159,10 +159,10 @@ class StreamDecoder(ABC):
         decode, take = self.decode_event, self.take_event
         try:
             for data in events:
-                # Too short to be too deep, as nearly all are: this loop is the cost of a stream.
+                # This loop is the cost of a stream, so a short, sound event is spared the call to `parse`.
                 try:
-                    event = decode(data) if len(data) <= MAX_DEPTH else parse(decode, data)
-                except ValueError:
+                    event = decode(data) if len(data) <= SHALLOW else parse(decode, data)
+                except (ValueError, RecursionError):
                     self._read_odd_event(data)
                 else:
                     take(event)
@@ -283,7 +283,7 @@ class StreamDecoder(ABC):
         return error
 
     def _cut(self) -> ModelError:
-        if not self.events and self._unframed[:1] not in (b"", b":", b"d", b"e"):
+        if not self.events and self._unframed and self._unframed[0] not in b":de":
             return self._invalid(f"it starts {self._unframed.decode(errors='replace')!r}")
         return self._error("ended its reply before it was complete. Try again.", "unreachable")
 

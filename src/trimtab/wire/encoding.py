@@ -26,7 +26,7 @@ from trimtab.core.response import Response
 from trimtab.core.text import well_formed
 from trimtab.wire.decoding import StreamDecoder
 from trimtab.wire.limits import check_depth
-from trimtab.wire.replay import Block, blocks_of
+from trimtab.wire.replay import Block, blocks_of, present
 
 Json = dict[str, Any]
 Content = Text | Attachment
@@ -37,6 +37,7 @@ _PARTS_BY_ROLE: dict[str, set[type]] = {
     "assistant": {Text, Reasoning, ToolCall, Attachment},
     "tool": {ToolResult},
 }
+_NO_TURN = Message("assistant", ())
 _encode = msgspec.json.Encoder().encode
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -100,7 +101,7 @@ class Envelope(ABC):
         key = self._key
         pieces: list[bytes | memoryview] = [self._head]
         results: list[Part] = []
-        turn = None
+        turn = _NO_TURN
         for message in messages:
             if message.role == "tool":
                 results += message.parts
@@ -132,15 +133,15 @@ class Envelope(ABC):
         piece = message.__dict__[self._key] = _items(items)
         return piece
 
-    def _answers(self, turn: Message | None, results: list[Any]) -> bytes:
+    def _answers(self, turn: Message, results: list[Any]) -> bytes:
         """Results are encoded as a group, however they were listed, and kept on the turn they answer."""
-        known: tuple[list[Part], bytes] | None = turn.__dict__.get(self._answers_key) if turn else None
+        known: tuple[list[Part], bytes] | None = turn.__dict__.get(self._answers_key)
         if known and known[0] == results:
             return known[1]
         self._check_parts("tool", results)
-        calls = {call.id: (n, call) for n, call in enumerate(turn.tool_calls if turn else ())}
+        calls = {call.id: (n, call) for n, call in enumerate(turn.tool_calls)}
         stray = [result.call_id for result in results if result.call_id not in calls]
-        if stray or turn is None:
+        if stray:
             raise self.refuse(
                 f"There is a result for call {stray[0]!r}, but the turn before it made no such call. "
                 "Put each result straight after the assistant turn that made its call."
@@ -188,7 +189,8 @@ class Envelope(ABC):
         if isinstance(extra.get("tools"), list | tuple):
             # A provider's own tools, such as search, must not displace the caller's functions.
             extra = {**extra, "tools": [*fields.get("tools", ()), *extra["tools"]]}
-        return _merged(fields, extra)
+        merged: Json = _merged(fields, extra)
+        return merged
 
     def wrote(self, turn: Message) -> bool:
         """Whether the turn's data is this provider's. `fit_history` also tells one model from another."""
@@ -220,10 +222,6 @@ class Envelope(ABC):
         return f"{part.name}:\n{text}" if part.name else text
 
 
-def present(fields: Json) -> Json:
-    return {key: value for key, value in fields.items() if value is not None}
-
-
 def declaration(tool: FunctionTool, schema_field: str) -> Json:
     # A null description is a 400 at several providers.
     return present({"name": tool.name, "description": tool.description, schema_field: tool.parameters})
@@ -251,7 +249,7 @@ def object_arguments(call: ToolCall) -> bytes:
     try:
         check_depth(data)
         _decode_object(data)
-    except ValueError:
+    except (ValueError, RecursionError):
         return dump({"unparsed_arguments": text})
     return data
 

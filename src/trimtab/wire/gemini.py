@@ -7,9 +7,9 @@ from itertools import repeat
 from msgspec import Raw
 
 from trimtab.core.messages import Attachment, Message, Part, Reasoning, Text, ToolCall
-from trimtab.wire.encoding import Answer, Content, Envelope, Json, declaration, object_arguments, present
+from trimtab.wire.encoding import Answer, Content, Envelope, Json, declaration, object_arguments
 from trimtab.wire.gemini_reply import GeminiDecoder
-from trimtab.wire.replay import Block, blocks_of
+from trimtab.wire.replay import Block, blocks_of, present
 
 UNSIGNED = "skip_thought_signature_validator"
 """Google's placeholder signature for a call that Gemini did not write."""

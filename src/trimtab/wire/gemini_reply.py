@@ -13,11 +13,14 @@ from trimtab.core.request import Request
 from trimtab.core.response import Refusal, Usage
 from trimtab.wire.decoding import Ending, Reported, StreamDecoder, Turn
 from trimtab.wire.limits import BadReply, any_json, member, parse
-from trimtab.wire.replay import Block
+from trimtab.wire.replay import Block, present
+
+# Read one level deep: text is ready to use, and a call's arguments are still the model's exact bytes.
+_Part = dict[str, str | bool | int | float | None | list[Raw] | dict[str, Raw]]
 
 
 class _Content(Struct, gc=False):
-    parts: list[Raw] | None = None
+    parts: list[_Part] | None = None
 
 
 class _Candidate(Struct, rename="camel", gc=False):
@@ -49,15 +52,6 @@ class _Chunk(Struct, rename="camel", gc=False):
     error: Any = None
 
 
-class _Arguments(Struct, gc=False):
-    args: Raw = Raw(b"{}")
-
-
-class _CallPart(Struct, rename="camel", gc=False):
-    function_call: _Arguments
-
-
-_decode_call = msgspec.json.Decoder(_CallPart).decode
 _FILTERS = (
     "SAFETY RECITATION BLOCKLIST PROHIBITED_CONTENT SPII IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT "
     "IMAGE_RECITATION ESCALATION MODEL_ARMOR PUP_LIMITED_DISABLED"
@@ -67,9 +61,12 @@ _PLAIN_BLOCKS: tuple[Block, ...] = ({"text": None}, {"functionCall": {}})
 
 class GeminiDecoder(StreamDecoder):
     # CONTINUATION is output cut at a limit of the server's own.
-    endings = {"STOP": "stop", "MAX_TOKENS": "length", "CONTINUATION": "length"} | dict.fromkeys(
-        _FILTERS, "filter"
-    )
+    endings = {
+        "STOP": "stop",
+        "MAX_TOKENS": "length",
+        "CONTINUATION": "length",
+        **dict.fromkeys(_FILTERS, "filter"),
+    }
     decode_whole = msgspec.json.Decoder(_Chunk | list[_Chunk], strict=False).decode
     decode_event = msgspec.json.Decoder(_Chunk, strict=False).decode
 
@@ -103,7 +100,7 @@ class GeminiDecoder(StreamDecoder):
                 continue
             if candidate.content and candidate.content.parts:
                 for part in candidate.content.parts:
-                    self._take_part(bytes(part))
+                    self._take_part(part)
             if candidate.finish_reason:
                 self.reason, self.explanation = candidate.finish_reason, candidate.finish_message
             break
@@ -111,46 +108,42 @@ class GeminiDecoder(StreamDecoder):
             self.reason, self.explanation = feedback.block_reason, feedback.block_reason_message
             self.refusal = Refusal("prompt", self.stated_reason())
 
-    def _take_part(self, data: bytes) -> None:
-        block = parse(any_json, data)
-        text = member(block, "text", str)
-        thought = block.get("thought") is True
+    def _take_part(self, part: Block) -> None:
+        text, thought = part.get("text"), part.get("thought") is True
         # Text is streamed in pieces, which are joined again. A signed part must stay as it came.
-        unsigned = len(block) == 1 + ("thought" in block) and "text" in block
-        if text:
+        unsigned = type(text) is str and len(part) == 1 + ("thought" in part)
+        if text and type(text) is str:
             self.deltas.append(ReasoningDelta(text) if thought else TextDelta(text))
             if unsigned and self._run and thought == self._run_is_thought:
                 self._run.append(text)
                 return
-        elif unsigned or not block:
+        elif unsigned or not part:
             return
-        block = {key: value for key, value in block.items() if value is not None}
-        if text and "functionCall" in block:
-            raise BadReply("one part holds both text and a call")
+        block = present(part if unsigned else parse(any_json, msgspec.json.encode(part)))
         self._run = None
-        if text:
+        if text := member(block, "text", str):
+            if "functionCall" in block:
+                raise BadReply("one part holds both text and a call")
             pieces = [text]
             self._run, self._run_is_thought = pieces if unsigned else None, thought
             self._parts.append((block | {"text": None}, pieces))
         elif "functionCall" in block:
-            self._parts.append(self._call(block, data))
+            self._take_call(block, part["functionCall"])
         elif "inlineData" in block and not thought and (attachment := _attachment(block["inlineData"])):
             self._parts.append((block | {"inlineData": None}, attachment))
         else:
             self._parts.append((block, None))
 
-    def _call(self, block: Block, data: bytes) -> tuple[Block, ToolCall]:
+    def _take_call(self, block: Block, raw: dict[str, Raw]) -> None:
         function = member(block, "functionCall", dict)
         if function.get("willContinue") or function.get("partialArgs"):
             raise BadReply("its calls come as partialArgs; leave streamFunctionCallArguments off")
-        arguments = bytes(parse(_decode_call, data).function_call.args).decode(errors="replace")
+        arguments = "{}" if function.get("args") is None else bytes(raw["args"]).decode(errors="replace")
         id = member(function, "id", str)
         call = ToolCall(id or self.mint_id(self._calls), member(function, "name", str), arguments)
-        if arguments == "null":
-            call = ToolCall(call.id, call.name, "{}")
         self.deltas.append(ToolCallDelta(self._calls, call.id, call.name, call.arguments))
         self._calls += 1
-        return block | {"functionCall": {"id": id} if id else {}}, call
+        self._parts.append((block | {"functionCall": {"id": id} if id else {}}, call))
 
     def complete(self) -> bool:
         return self.reason is not None
@@ -170,7 +163,7 @@ class GeminiDecoder(StreamDecoder):
                 parts.append(held)
             self.opaque = self.opaque or not block.keys() <= {"text", "functionCall"}
             blocks.append(block)
-        return parts, None if all([block in _PLAIN_BLOCKS for block in blocks]) else blocks
+        return parts, None if all(block in _PLAIN_BLOCKS for block in blocks) else blocks
 
     def usage(self) -> Usage:
         counts = self._counts

@@ -11,8 +11,10 @@ MAX_REPLY_BYTES = 256 * 2**20
 """A whole reply or stream. 128,000 tokens, streamed one to an event, come to about 40 MiB."""
 MAX_EVENT_BYTES = 64 * 2**20
 """One event of a stream, which may hold a generated image."""
-MAX_DEPTH = 256
+MAX_DEPTH = 400
 """Arrays and objects inside one another."""
+SHALLOW = 2 * MAX_DEPTH
+"""JSON of this many bytes or fewer cannot be too deep."""
 
 _T = TypeVar("_T")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -31,15 +33,14 @@ any_json: Callable[[bytes], Any] = msgspec.json.Decoder(float_hook=msgspec.Raw).
 
 
 def parse(decode: Callable[[bytes], _T], data: bytes) -> _T:
-    if len(data) > MAX_DEPTH:
-        check_depth(data)
+    check_depth(data)
     try:
         return decode(data)
-    except ValueError:
+    except (ValueError, RecursionError):
         pass
     try:
         return decode(_mended(data))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BadReply(str(error)) from None
 
 
@@ -50,7 +51,7 @@ def _mended(data: bytes) -> bytes:
 
 
 def check_depth(data: bytes) -> None:
-    if len(data.translate(None, _NOT_OPENING)) <= MAX_DEPTH:
+    if len(data) <= SHALLOW or len(data.translate(None, _NOT_OPENING)) <= MAX_DEPTH:
         return
     structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     brackets = b"".join(structure.split(b'"')[::2])

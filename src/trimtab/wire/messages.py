@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from msgspec import Raw
 
 from trimtab.core.messages import Attachment, Message, Reasoning, Text, ToolCall, ToolResult
-from trimtab.wire.encoding import Answer, Content, Envelope, Json, declaration, object_arguments, present
+from trimtab.wire.encoding import Answer, Content, Envelope, Json, declaration, object_arguments
 from trimtab.wire.messages_reply import MessagesDecoder
-from trimtab.wire.replay import Block
+from trimtab.wire.replay import Block, present
 
 DEFAULT_OUTPUT_TOKENS = 8192
 """The dialect requires a cap. This one is sent, on top of any reasoning budget, when none is given."""
@@ -78,9 +78,11 @@ class MessagesEnvelope(Envelope):
 
     def _format(self) -> Json | None:
         output = self.request.output
-        if output is not None and output.schema is None:
+        if output is None:
+            return None
+        if output.schema is None:
             raise self.cannot_send("a request for JSON with no schema", "Give a schema")
-        return output and {"type": "json_schema", "schema": output.schema}
+        return {"type": "json_schema", "schema": output.schema}
 
     def user(self, parts: Sequence[Content]) -> list[Json]:
         return [{"role": "user", "content": self._content(parts)}]
@@ -121,7 +123,9 @@ class MessagesEnvelope(Envelope):
                     block["text"] = part.text
                 elif isinstance(part, Reasoning) and block["type"] == "thinking":
                     block["thinking"] = part.text
-            content.append(block)
+            unsigned = block.get("type") == "thinking" and not block.get("signature")
+            if not (unsigned and self.quirks.signed_thinking):
+                content.append(block)
         content = _without_blank_text(content)
         return [{"role": "assistant", "content": content}] if content else []
 

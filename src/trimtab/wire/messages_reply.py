@@ -228,11 +228,9 @@ class MessagesDecoder(StreamDecoder):
             return Usage()
         fresh = known(counts.input_tokens)
         read, written = known(counts.cache_read_input_tokens), known(counts.cache_creation_input_tokens)
-        details = counts.output_tokens_details
+        details = counts.output_tokens_details or _OutputDetails()
         total = None if fresh is None else fresh + (read or 0) + (written or 0)
-        return Usage(
-            total, known(counts.output_tokens), read, written, details and known(details.thinking_tokens)
-        )
+        return Usage(total, known(counts.output_tokens), read, written, known(details.thinking_tokens))
 
 
 def _without(block: Block, *held: str) -> Block:

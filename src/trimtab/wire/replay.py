@@ -13,7 +13,7 @@ import msgspec
 
 from trimtab.core.errors import ModelError
 from trimtab.core.messages import Attachment, Message, Part, ToolCall, ToolResult
-from trimtab.wire.limits import any_json, check_depth
+from trimtab.wire.limits import any_json
 
 Block = dict[str, Any]
 
@@ -25,6 +25,11 @@ class Sealed(msgspec.Struct, frozen=True, omit_defaults=True):
     blocks: msgspec.Raw
     opaque: bool = False
     """Whether the blocks hold content, such as signatures or citations, and not only ids and order."""
+
+
+def present(fields: Block) -> Block:
+    """A copy without the members that are None."""
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def seal(parts: Sequence[Part], blocks: list[Block], opaque: bool) -> str:
@@ -39,12 +44,11 @@ def unseal(message: Message) -> Sealed | None:
         return None
     try:
         data = origin.data.encode()
-        check_depth(data[1:])  # Without the outer brace, which the reply did not have.
         sealed = msgspec.json.decode(data, type=Sealed)
         if sealed.checksum == _checksum(message.parts, bytes(sealed.blocks)):
             return sealed
         fault = "does not match the turn's text and tool calls"
-    except ValueError:
+    except (ValueError, RecursionError):
         fault = "cannot be read"
     raise ModelError(
         f"The provider data of a turn from {origin.provider}:{origin.model} {fault}. Send the turn back "

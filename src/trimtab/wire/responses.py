@@ -12,11 +12,10 @@ from trimtab.wire.encoding import (
     declaration,
     file_name,
     object_arguments,
-    present,
     text_arguments,
     url_of,
 )
-from trimtab.wire.replay import Block
+from trimtab.wire.replay import Block, present
 from trimtab.wire.responses_reply import ResponsesDecoder
 
 
@@ -39,7 +38,7 @@ class ResponsesEnvelope(Envelope):
         choice: str | Json | None = request.tool_choice
         if choice not in (None, "auto", "none", "required"):
             choice = {"type": "function", "name": choice}
-        instructions = request.system if self.quirks.system_role == "system" else None
+        instructions = None if self.preamble() else request.system
         return {
             "model": request.model,
             "instructions": instructions or ("" if self.quirks.instructions_required else None),
@@ -72,12 +71,10 @@ class ResponsesEnvelope(Envelope):
         return {"format": {"type": "json_schema", **schema}}
 
     def preamble(self) -> list[Json]:
-        system = self.request.system
-        if system and self.quirks.system_role == "developer":
-            return [{"role": "developer", "content": system}]
-        if self.request.output and self.request.output.schema is None:
-            # JSON mode is refused unless the input has the word, and `instructions` does not count.
-            return [{"role": "developer", "content": "Answer in JSON."}]
+        system, output, role = self.request.system, self.request.output, self.quirks.system_role
+        # JSON mode is refused unless the input says "JSON", and `instructions` does not count as input.
+        if system and (role == "developer" or (output and output.schema is None)):
+            return [{"role": role, "content": system}]
         return []
 
     def user(self, parts: Sequence[Content]) -> list[Json]:
@@ -131,16 +128,10 @@ class ResponsesEnvelope(Envelope):
         return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}
 
     def _replayable(self, items: list[Json]) -> list[Json]:
-        """Leave out reasoning that the server would have to look up, or that nothing followed."""
-        while items and items[-1].get("type") == "reasoning":
-            items.pop()
+        """Leave out reasoning that the server would have to look up by its id, as it has stored none."""
         readable = ("encrypted_content", "content", *["summary"] * (self.quirks.encrypted_reasoning is None))
         kept = [item for item in items if item.get("type") != "reasoning" or any(map(item.get, readable))]
-        if len(kept) == len(items):
-            return items
-        # An item's id ties it to the reasoning before it, so the ids must go too.
-        tied = ("message", "function_call")
-        return [present(item | {"id": None}) if item.get("type") in tied else item for item in kept]
+        return items if len(kept) == len(items) else [_without_id(item) for item in kept]
 
     def results(self, turn: Message, answers: list[Answer]) -> list[Json]:
         return [
@@ -151,3 +142,11 @@ class ResponsesEnvelope(Envelope):
             }
             for call, result in answers
         ]
+
+
+def _without_id(item: Json) -> Json:
+    """An id ties an item to the reasoning before it, and is refused if that is missing."""
+    if item.get("type") == "message":
+        text = "".join([entry.get("text") or entry.get("refusal", "") for entry in item.get("content", ())])
+        return present({"role": "assistant", "content": text, "phase": item.get("phase")})
+    return present(item | {"id": None}) if item.get("type") == "function_call" else item

@@ -12,7 +12,7 @@ from trimtab.core.request import Request
 from trimtab.core.response import Refusal, Usage
 from trimtab.wire.decoding import Reported, StreamDecoder, Turn, known
 from trimtab.wire.limits import BadReply, member
-from trimtab.wire.replay import Block
+from trimtab.wire.replay import Block, present
 
 
 class _Details(Struct, gc=False):
@@ -192,7 +192,7 @@ class ResponsesDecoder(StreamDecoder):
         parts: list[Part] = []
         blocks = []
         for position, opened in enumerate(self._items):
-            item = {key: value for key, value in opened.item.items() if value is not None}
+            item = present(opened.item)
             kind = member(item, "type", str)
             streamed = None if opened.finished else "".join(opened.pieces)
             if kind == "function_call":
@@ -217,18 +217,26 @@ class ResponsesDecoder(StreamDecoder):
                 item.pop("status", None)  # Refused on the way back.
             self.opaque = self.opaque or kind not in ("message", "function_call")
             blocks.append(item)
+        # Reasoning that nothing followed is refused on the way back.
+        while (
+            blocks
+            and blocks[-1].get("type") == "reasoning"
+            and (self.reason != "completed" or len(blocks) == 1)
+        ):
+            blocks.pop()
         return parts, blocks or None
 
     def _hollow(self, item: Block) -> list[str]:
         """Take the texts out of an item, and leave a null where each is to go back."""
         texts = []
         for field in ("summary", "content"):
+            if field not in item:
+                continue
             entries = []
             for entry in member(item, field, list):
                 text = member(entry, "text", str)
-                entry = {
-                    key: value for key, value in entry.items() if value is not None and key != "logprobs"
-                }
+                entry = present(entry)
+                entry.pop("logprobs", None)
                 if text:
                     texts.append(text)
                     entry["text"] = None
@@ -236,19 +244,19 @@ class ResponsesDecoder(StreamDecoder):
                     self.refusal = Refusal("model", refusal)
                 self.opaque = self.opaque or bool(refusal or entry.get("annotations"))
                 entries.append(entry)
-            if field in item:
-                item[field] = entries
+            item[field] = entries
         return texts
 
     def usage(self) -> Usage:
         counts = self._counts
         if counts is None:
             return Usage()
-        inputs, outputs = counts.input_tokens_details, counts.output_tokens_details
+        inputs = counts.input_tokens_details or _Details()
+        outputs = counts.output_tokens_details or _Details()
         return Usage(
             known(counts.input_tokens),
             known(counts.output_tokens),
-            inputs and known(inputs.cached_tokens),
-            inputs and known(inputs.cache_write_tokens),
-            outputs and known(outputs.reasoning_tokens),
+            known(inputs.cached_tokens),
+            known(inputs.cache_write_tokens),
+            known(outputs.reasoning_tokens),
         )
