@@ -4,7 +4,7 @@ __version__ = "0.1.0"
 
 # Each name is loaded on first use, so that a program pays only for the layers it calls.
 _NAMES = {
-    "client": "AsyncStream Client Stream acomplete astream complete plan resolve stream",
+    "client": "AsyncStream Client Stream acomplete astream complete default_client plan resolve stream",
     "core.context": "Context",
     "core.errors": "AmbiguousModelError AnswerError ConfigurationError ContextOverflowError "
     "MessageFormatError MissingCredentialError MissingExtraError ModelError "
@@ -33,6 +33,7 @@ _NAMES = {
     "runs.stores.protocol": "RunInfo",
     "runs.tools": "Tool tool",
     "schema.derive": "ToolDerivation derive",
+    "schema.values": "InvalidValue",
     "transport.protocol": "HttpRequest HttpResponse Transport",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

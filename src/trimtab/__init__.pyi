@@ -6,6 +6,7 @@ from trimtab.client import Stream as Stream
 from trimtab.client import acomplete as acomplete
 from trimtab.client import astream as astream
 from trimtab.client import complete as complete
+from trimtab.client import default_client as default_client
 from trimtab.client import plan as plan
 from trimtab.client import resolve as resolve
 from trimtab.client import stream as stream
@@ -88,6 +89,7 @@ from trimtab.runs.tools import Tool as Tool
 from trimtab.runs.tools import tool as tool
 from trimtab.schema.derive import ToolDerivation as ToolDerivation
 from trimtab.schema.derive import derive as derive
+from trimtab.schema.values import InvalidValue as InvalidValue
 from trimtab.transport.protocol import HttpRequest as HttpRequest
 from trimtab.transport.protocol import HttpResponse as HttpResponse
 from trimtab.transport.protocol import Transport as Transport

@@ -12,6 +12,7 @@ TrimtabError
         ContextOverflowError
     AnswerError                 a reply holds no valid typed answer
     MessageFormatError          saved messages cannot be read
+    InvalidValue                JSON that does not fit its type or schema
     ToolError                   raised by a tool, for the model to read
     StoreError                  the run store cannot be read or written
     RunError

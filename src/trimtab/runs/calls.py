@@ -70,7 +70,9 @@ class Calls:
         # A sub-agent that has begun answers to its own policy from then on.
         if call.child is None and (self._agent.policy or tool.needs_approval):
             try:
-                ruling = await self._rule(call, tool, {**tool.derivation.defaults, **values})
+                # What is ruled on is what runs, even where a default comes from a factory.
+                values = self._values[call.id] = {**tool.derivation.defaults, **values}
+                ruling = await self._rule(call, tool, dict(values))
             except Exception as error:
                 _log_exception("The policy or approval predicate for %s raised", call.tool, error=error)
                 self.fault = log.Failure(
@@ -113,6 +115,8 @@ class Calls:
         state, waiter = self._journal.state, self._waiter
         while self.starting:
             id = self.starting.pop(0)
+            if state.end is not None:  # A cancellation was saved in place of the start.
+                continue
             call, values = state.calls[id], self._values.pop(id)
             tool = self._agent.tools[call.tool]
             timeout = None if tool.agent else tool.timeout(self._agent.limits.tool_timeout)

@@ -118,7 +118,6 @@ class Driver:
                     await calls.admit(step.call, now)
             elif type(step) is Wait:
                 if await self._save():
-                    calls.launch(self._span, self._run_child)
                     if not await calls.wait(step.until):
                         await self._waiter.call(journal.store, journal.catch_up)
                         await self._orphaned()
@@ -137,7 +136,7 @@ class Driver:
         stop, parent = self.scope.stop, self.scope.parent
         if parent is not None:
             return parent.gone or parent.draining
-        return stop is not None and stop.is_set()
+        return self._waiter.detached or (stop is not None and stop.is_set())
 
     async def _save(self, release: bool = False) -> bool:
         """False if someone else wrote first. The step must then be decided again."""
@@ -148,6 +147,7 @@ class Driver:
             await waiter.call(journal.store, journal.rebase)
             return False
         events = journal.saved()
+        self._calls.launch(self._span, self._run_child)
         self._calls.let_go()
         if waiter.streaming:
             self._seen.update(journal.state.calls)

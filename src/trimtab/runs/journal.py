@@ -12,14 +12,14 @@ def read_log(store: Store, run_id: str, size: int | None = None) -> list[log.Eve
     records = store.read(run_id)[:size]
     if not records:
         raise UnknownRunError(
-            f"There is no run {run_id!r} in {store.location}. `trimtab runs list` shows what there is.",
+            f"There is no run {run_id!r} in {store.location}. See `trimtab runs list`.",
             run_id=run_id,
         )
     return log.decode(run_id, records)
 
 
 class Journal:
-    """`state` runs ahead of the store by the events in `unsaved`. Nothing acts on those until they are saved."""
+    """`state` runs ahead of the store by the events in `unsaved`. Nothing acts on those yet."""
 
     def __init__(self, store: Store, run_id: str, state: State, size: int, epoch: int | None = None) -> None:
         self.store = store

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _BUFFERED_EVENTS = 256
+_DRIVING: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
 
 
 class _Stream(Generic[T]):
@@ -49,7 +50,8 @@ class RunStream(_Stream[T]):
         if self._closed:
             raise StopIteration
         if self._driver is None:
-            self._driver = self._work(Blocking(streaming=True))
+            self._waiter = Blocking(streaming=True)
+            self._driver = self._work(self._waiter)
         try:
             event: RunEvent = self._driver.send(None)
         except StopIteration as stop:
@@ -60,14 +62,19 @@ class RunStream(_Stream[T]):
         return event
 
     def close(self) -> None:
+        """Drop the model call, and wait for running tools, so that none becomes uncertain."""
+        if self._driver is not None and not self._closed:
+            self._waiter.detached = True
+            next(self)
         self._closed = True
-        if self._driver is not None:
-            self._driver.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is KeyboardInterrupt and self._driver is not None:
+            self._closed = True
+            self._driver.close()
         self.close()
 
 
@@ -87,7 +94,8 @@ class AsyncRunStream(_Stream[T]):
             if isinstance(item, BaseException):
                 raise item
         except BaseException:
-            await self.aclose()
+            self._closed = True
+            self._waiter.detach()
             raise
         return self._stopped(item) if isinstance(item, Run) else item
 
@@ -97,29 +105,29 @@ class AsyncRunStream(_Stream[T]):
 
         from trimtab.runs.waiting_async import Awaiting
 
-        events: asyncio.Queue[Any] = asyncio.Queue(_BUFFERED_EVENTS)
-        work = self._work
+        self._events: asyncio.Queue[RunEvent | Run[T] | BaseException] = asyncio.Queue(_BUFFERED_EVENTS)
+        work, waiter = self._work, Awaiting(self._events)
 
         async def drive() -> None:
             try:
-                await events.put(await work(Awaiting(events)))
+                await waiter.emit(await work(waiter))
             except Exception as error:
-                await events.put(error)
+                await waiter.emit(error)
 
-        self._events: asyncio.Queue[RunEvent | Run[T] | BaseException] = events
-        self._task = task = asyncio.create_task(drive())
+        self._waiter, self._task = waiter, asyncio.create_task(drive())
+        _DRIVING.add(self._task)
+        self._task.add_done_callback(_DRIVING.discard)
         # A stream that is dropped unread must not hold its run for ever.
-        loop = task.get_loop()
-        weakref.finalize(
-            self, lambda: task.done() or loop.is_closed() or loop.call_soon_threadsafe(task.cancel)
-        )
+        loop = waiter.loop
+        weakref.finalize(self, lambda: loop.is_closed() or loop.call_soon_threadsafe(waiter.detach))
 
     async def aclose(self) -> None:
+        """Drop the model call, and wait for running tools, so that none becomes uncertain."""
         import asyncio
 
         self._closed = True
         if self._task is not None and not self._task.done():
-            self._task.cancel()
+            self._waiter.detach()
             await asyncio.wait([self._task])
 
     async def __aenter__(self) -> Self:

@@ -11,7 +11,8 @@ from trimtab.core.context import Context
 from trimtab.core.errors import ConfigurationError
 from trimtab.core.request import FunctionTool, JsonSchema
 from trimtab.runs.log import Effect
-from trimtab.schema.derive import derive
+from trimtab.schema.derive import ToolDerivation, derive
+from trimtab.schema.scopes import signature
 from trimtab.schema.values import TypeCodec
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class _Handwritten:
         self._codec = TypeCodec({"type": "object", **schema.parameters})
         self._context = [
             name
-            for name, parameter in inspect.signature(function).parameters.items()
+            for name, parameter in signature(function).parameters.items()
             if parameter.annotation is Context or str(parameter.annotation).split(".")[-1] == "Context"
         ]
 
@@ -92,11 +93,11 @@ class Tool(Generic[P, R]):
         )
         self.is_async = inspect.iscoroutinefunction(function)
         # A method cannot be derived until it is bound to an object.
-        if next(iter(inspect.signature(function).parameters), None) not in ("self", "cls"):
+        if next(iter(signature(function).parameters), None) not in ("self", "cls"):
             self.needs_approval  # noqa: B018
 
     @functools.cached_property
-    def derivation(self) -> Any:
+    def derivation(self) -> ToolDerivation | _Handwritten:
         options = self.__trimtab_options__
         if "schema" in options:
             return _Handwritten(self._function, options["schema"])
@@ -109,8 +110,7 @@ class Tool(Generic[P, R]):
 
     @property
     def __trimtab_tool__(self) -> FunctionTool:
-        schema: FunctionTool = self.derivation.tool
-        return schema
+        return self.derivation.tool
 
     @property
     def name(self) -> str:
@@ -118,7 +118,12 @@ class Tool(Generic[P, R]):
 
     @functools.cached_property
     def needs_approval(self) -> Callable[[Values], object] | None:
-        return _predicate(self.__trimtab_options__.get("approval", False), self.__trimtab_tool__)
+        made = self.derivation
+        if isinstance(made, _Handwritten):
+            offered = list(made.tool.parameters.get("properties", ()))
+        else:  # By Python name, which an alias makes differ from the schema's.
+            offered = [each.name for each in made.parameters if each.schema is not None]
+        return _predicate(self.__trimtab_options__.get("approval", False), self.name, offered)
 
     def timeout(self, default: float | None) -> float | None:
         return self.__trimtab_options__.get("timeout", default)
@@ -139,11 +144,10 @@ class Tool(Generic[P, R]):
         return f"Tool({self._function!r})"
 
 
-def _predicate(approval: Approval, schema: FunctionTool) -> Callable[[Values], object] | None:
+def _predicate(approval: Approval, tool: str, offered: list[str]) -> Callable[[Values], object] | None:
     if not callable(approval):
         return (lambda values: True) if approval else None
-    parameters = inspect.signature(approval).parameters
-    offered = list(schema.parameters.get("properties", ()))
+    parameters = signature(approval).parameters
     named = [n for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     unknown = [n for n in named if n not in offered and parameters[n].default is inspect.Parameter.empty]
     if not unknown:
@@ -157,7 +161,7 @@ def _predicate(approval: Approval, schema: FunctionTool) -> Callable[[Values], o
     if len(parameters) == 1 and not difflib.get_close_matches(unknown[0], offered, cutoff=0.75):
         return approval
     raise ConfigurationError(
-        f"The approval predicate of {schema.name} takes {unknown[0]!r}, which is not among the tool's "
+        f"The approval predicate of {tool} takes {unknown[0]!r}, which is not among the tool's "
         f"parameters ({', '.join(offered)}). Use those names, or `arguments` for a dict of them."
     )
 

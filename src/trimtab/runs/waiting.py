@@ -35,6 +35,8 @@ class Waiter(Protocol):
     """One serves one driver."""
 
     streaming: bool
+    detached: bool
+    """The stream's reader has left: the model call is dropped, and the driver drains."""
 
     @property
     def loop(self) -> AbstractEventLoop | None: ...
@@ -79,6 +81,7 @@ def _hand_over(event: object) -> Generator[object, None, None]:
 
 class Blocking:
     loop = None
+    detached = False
 
     def __init__(self, streaming: bool = False) -> None:
         self.streaming = streaming
@@ -106,6 +109,8 @@ class Blocking:
             look_at = time.monotonic() + POLL_SECONDS
             while (events := reply.read()) is not None:
                 await show(events)
+                if self.detached:
+                    return None
                 if time.monotonic() > look_at:
                     if cancelled():
                         return None
@@ -123,7 +128,8 @@ class Blocking:
         return asyncio.run_coroutine_threadsafe(wait(), background_loop()).result()
 
     async def emit(self, event: Any) -> None:
-        await _hand_over(event)
+        if not self.detached:
+            await _hand_over(event)
 
     def report(self, job: Job) -> None:
         self._ended.put(job)

@@ -27,7 +27,9 @@ class Awaiting:
     def __init__(self, events: asyncio.Queue[Any] | None = None) -> None:
         self.loop = asyncio.get_running_loop()
         self.streaming = events is not None
+        self.detached = False
         self._events = events
+        self._asking: asyncio.Timeout | None = None
         self._ended: deque[Job] = deque()
         self._woken: asyncio.Future[None] | None = None
 
@@ -59,18 +61,19 @@ class Awaiting:
     async def ask(
         self, attempt: Attempt, timeout: float, span: Span | None, show: Show, cancelled: Callable[[], bool]
     ) -> Response[Any] | None:
-        scope = asyncio.timeout(None)
-        asking = True
+        if self.detached:
+            return None
+        scope = self._asking = asyncio.timeout(None)
 
         def look() -> None:
-            if asking:
+            if self._asking is scope:
                 self.loop.run_in_executor(None, cancelled).add_done_callback(seen)
 
         def seen(answer: asyncio.Future[bool]) -> None:
             # A store that cannot be read just now will say so at the next commit.
             with contextlib.suppress(StoreError):
-                if answer.result() and asking:
-                    return scope.reschedule(0)
+                if answer.result() and self._asking is scope:
+                    return self._hang_up()
             self.loop.call_later(POLL_SECONDS, look)
 
         timer = self.loop.call_later(POLL_SECONDS, look)
@@ -90,14 +93,25 @@ class Awaiting:
                 return None
             raise
         finally:
-            asking = False
+            self._asking = None
             timer.cancel()
+
+    def _hang_up(self) -> None:
+        if self._asking is not None and not self._asking.expired():
+            self._asking.reschedule(0)
+
+    def detach(self) -> None:
+        self.detached = True
+        self._hang_up()
+        self._wake()
+        while self._events is not None and not self._events.empty():
+            self._events.get_nowait()
 
     async def resolve(self, awaitable: Awaitable[T]) -> T:
         return await awaitable
 
     async def emit(self, event: Any) -> None:
-        if self._events is not None:
+        if self._events is not None and not self.detached:
             await self._events.put(event)
 
     def report(self, job: Job) -> None:

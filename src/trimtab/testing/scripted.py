@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from trimtab.client import Client
 from trimtab.core.errors import ModelError
+from trimtab.core.quirks import Quirks
 from trimtab.providers.registry import Provider
 from trimtab.runs.agent import Agent
 from trimtab.runs.tools import Tool
@@ -67,7 +68,10 @@ class ScriptedModel(CannedTransport):
         """What is left."""
         self.requests: list[dict[str, Any]] = []
         """The bodies sent so far, in the Chat Completions dialect."""
-        row = Provider("scripted", "chat", "http://localhost/scripted", default_key="scripted")
+        quirks = Quirks(reports_cost=True)
+        row = Provider(
+            "scripted", "chat", "http://localhost/scripted", default_key="made-up-key", quirks=quirks
+        )
         self.client = Client(providers=[row], transport=self, env={})
         self._ids = itertools.count(1)
 

@@ -1,19 +1,24 @@
 """The pytest plugin. It does nothing to a test that does not ask for its fixture."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import pytest
 
-from trimtab.runs import agent, stores
-from trimtab.runs.store import RunStore
-from trimtab.transport.protocol import HttpRequest
+if TYPE_CHECKING:
+    from trimtab.runs.store import RunStore
+    from trimtab.transport.protocol import HttpRequest
 
 
 @pytest.fixture
 def trimtab_sandbox(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> RunStore:
     """Every agent uses the empty store that this returns, and no call leaves the machine."""
+    from trimtab.providers import program
+    from trimtab.runs import agent, stores
+    from trimtab.runs.store import RunStore
     from trimtab.transport.curl import CurlTransport
 
     path = tmp_path / "trimtab-runs.db"

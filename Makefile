@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= local:ibm-granite/granite-4.0-350m
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-servers test-cluster test-browser bench bench-cluster soak
+
+demo: $(VENV)/.demo
+	@$(BIN)/python examples/refunds.py "$(MODEL)"
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The real local model, and real llama.cpp, Ollama, HTTP/2 and proxy servers.
+test-servers: $(VENV)/.dev
+	scripts/install_servers.sh
+	$(BIN)/pytest -q -m servers
+
+test-cluster: $(VENV)/.dev
+	scripts/install_cluster.sh
+	$(BIN)/pytest -q -m cluster
+
+# Needs chromium on the PATH.
+test-browser: $(VENV)/.dev
+	$(BIN)/pytest -q -m browser
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m scripts.soak
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Trimtab needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
+	@$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	@echo "Installing Trimtab and the local model's runtime into $(VENV)"
+	@$(BIN)/python -m pip install -q --disable-pip-version-check -e '.[local]'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	@echo "Installing Trimtab, its extras and its test tools into $(VENV)"
+	@$(BIN)/python -m pip install -q --disable-pip-version-check -e '.[dev,httpx,local,mcp,otel,temporal,ui]'
+	@touch $@ $(VENV)/.demo
