@@ -21,9 +21,18 @@ def base_url(row: Provider, env: Mapping[str, str]) -> str:
             return checked_url(_fill(row, row.url_template, values), row.name, " and ".join(names))
     elif row.base_url:
         return checked_url(row.base_url, row.name, f"The base URL of {row.name}")
-    unset = [name for name in names if not values[name]]
+    raise _no_address(row, [name for name in names if not values[name]])
+
+
+def require_template(row: Provider) -> None:
+    """A row that has both uses its fixed address only for an API key, which implies the account."""
+    if row.url_template and row.bearer_prefix:
+        raise _no_address(row, template_variables(row))
+
+
+def _no_address(row: Provider, unset: list[str]) -> NotConfiguredError:
     fix = f"Set {' and '.join(unset)}, or pass" if unset else "Pass"
-    raise NotConfiguredError(
+    return NotConfiguredError(
         f"There is no address for {row.name}. {fix} base_urls={{{row.name!r}: 'https://...'}}.",
         provider=row.name,
         env_keys=unset,

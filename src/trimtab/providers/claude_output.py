@@ -153,6 +153,9 @@ class ClaudeDecoder:
             return ReasoningDelta(change.thinking)
         return None
 
+    def complete(self) -> bool:
+        return self.done
+
     def finish(self) -> Response[Any]:
         if self._error or not self.done:
             raise self._error or self._cut("ended before its reply did")

@@ -36,6 +36,10 @@ class Key:
     def is_secret(self) -> bool:
         return bool(self._secret)
 
+    @property
+    def is_token(self) -> bool:
+        return any(name == "authorization" for name, _ in self.headers)
+
     def scrub(self, error: ModelError) -> ModelError:
         """Providers echo keys in their errors, and an HTTP library's exceptions and frames hold them."""
         advice = f" {self._if_refused}" if self._if_refused and error.status == 401 else ""

@@ -54,6 +54,7 @@ class ProviderLM:
 
     @property
     def base_url(self) -> str:
+        """Fixed once found, so that the address a key was cleared for is the one it goes to."""
         if self._base_url is None:
             self._base_url = address.base_url(self.provider, self._env)
         return self._base_url
@@ -159,6 +160,8 @@ class ProviderLM:
         key = self._key()
         if key is not self._cleared:
             self._check_address(key.is_secret)
+            if self.base_url == self.provider.base_url and key.is_token:
+                address.require_template(self.provider)
             self._cleared = key
         return key
 

@@ -15,8 +15,8 @@ from trimtab.providers.credentials import Key
 from trimtab.transport.protocol import AsyncHttpStream, HttpStream
 
 MAX_ERROR_BYTES = 1 << 20
-ERROR_WAIT = 5.0
-"""Seconds to wait for the body of an error, whose status already says what happened."""
+TAIL_WAIT = 3.0
+"""Seconds to wait for the rest once the outcome is known: usage after a stop reason, or an error's body."""
 LINGER = 0.25
 """Seconds to wait, after the last event, for the end of the body that lets the connection be reused."""
 _TIMER_SLACK = 0.02  # A transport's timer may fire a little early.
@@ -29,6 +29,7 @@ class Decoder(Protocol):
     def done(self) -> bool: ...
 
     def feed(self, data: bytes, /) -> Sequence[Delta]: ...
+    def complete(self) -> bool: ...
     def finish(self) -> Response[Any]: ...
     def partial(self) -> Response[Any] | None: ...
 
@@ -55,6 +56,9 @@ class _ErrorBody:
     def feed(self, data: bytes) -> Sequence[Delta]:
         self._body += data
         return ()
+
+    def complete(self) -> bool:
+        return True
 
     def finish(self) -> Response[Any]:
         raise failure(*self._head, bytes(self._body))
@@ -87,14 +91,14 @@ class Reading:
         if 200 <= status < 300:
             return True
         self._decoder = _ErrorBody(self._provider, status, headers)
-        self._patience = min(self._patience, ERROR_WAIT)
         return False
 
     def timeout(self) -> float:
         """How long the next wait may be."""
         now = monotonic()
         if self._quiet_end is None:
-            self._quiet_end = now + self._patience
+            patience = min(self._patience, TAIL_WAIT) if self._decoder.complete() else self._patience
+            self._quiet_end = now + patience
         left = (self._quiet_end if self._quiet_end < self._end else self._end) - now
         if left <= 0:
             raise ModelError(self._lateness(), kind="timed_out", delivery="maybe_sent")
@@ -121,7 +125,7 @@ class Reading:
 
     def interrupted(self, error: ModelError) -> bytes:
         """A wait failed. That is the end of the body if the outcome is known already."""
-        if self._is_done or isinstance(self._decoder, _ErrorBody):
+        if self._is_done or self._decoder.complete():
             return b""
         raise error
 
