@@ -7,13 +7,15 @@ import sys
 import textwrap
 import traceback
 from pathlib import Path
+from unittest import mock
 
+from trimtab.transport import blocking
 from trimtab.transport.curl import CurlTransport
 from trimtab.transport.httpx import HttpxTransport
 from trimtab.transport.protocol import HttpRequest
 
 KEY = "sk-made-up-0123456789"
-KINDS = ["curl", "curl-async", "curl-relayed", "httpx", "httpx-async"]
+KINDS = ["curl", "curl-select", "curl-async", "curl-relayed", "httpx", "httpx-async"]
 
 
 class LoopWithoutReaders(asyncio.SelectorEventLoop):
@@ -54,7 +56,9 @@ class BlockingStream:
 def caller(kind, **options):
     with contextlib.ExitStack() as stack:
         runner = None
-        if "-" in kind:
+        if kind == "curl-select":  # As on Windows.
+            stack.enter_context(mock.patch.multiple(blocking, _Poll=blocking.SelectPoll, _idle=[]))
+        elif "-" in kind:
             factory = LoopWithoutReaders if kind == "curl-relayed" else None
             runner = stack.enter_context(asyncio.Runner(loop_factory=factory))
         if kind == "httpx":

@@ -5,13 +5,14 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from trimtab.core.errors import ConfigurationError, ModelError, TrimtabError, UnknownModelError
 from trimtab.local.choose import choose, gguf_models
+
+T = TypeVar("T")
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CONVERTER_VERSION = 1
@@ -130,25 +131,20 @@ def _checked(path: Path) -> Path:
 def _repository(name: str) -> Source:
     import huggingface_hub as hub
 
-    with _hub_errors(name):
-        info = hub.model_info(name, timeout=30)
+    info = _ask_hub(name, lambda: hub.model_info(name, timeout=30))
 
     def fetch(file: str) -> Path:
         # One revision for every file. The hub's client shows progress, resumes, and locks its own cache.
-        with _hub_errors(name):
-            return Path(hub.hf_hub_download(name, file, revision=info.sha))
+        return Path(_ask_hub(name, lambda: hub.hf_hub_download(name, file, revision=info.sha)))
 
     return Source(name, [file.rfilename for file in info.siblings or ()], fetch)
 
 
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def _ask_hub(name: str, ask: Callable[[], T]) -> T:
     try:
-        yield
+        return ask()
     except Exception as error:  # Its HTTP library, and so the classes that it raises, differ by version.
         failure = _hub_failure(name, error)
-    else:
-        return
     raise failure  # Outside the handler: the hub's error holds the request, with the user's token.
 
 

@@ -7,7 +7,6 @@ so a stream can move between threads, and a thread that ends leaves nothing behi
 import select
 import sys
 from _thread import allocate_lock
-from collections.abc import Iterable
 from time import monotonic, sleep
 from typing import TypeGuard
 
@@ -22,31 +21,29 @@ MAX_IDLE_LANES = 64
 _LONGEST_WAIT_MS = 200
 _SYS = vars(sys)
 
-if sys.platform == "win32":
 
-    def _ready(watched: dict[int, int], milliseconds: float) -> Iterable[tuple[int, int]]:
-        readers = [socket for socket, what in watched.items() if what & pycurl.POLL_IN]
-        writers = [socket for socket, what in watched.items() if what & pycurl.POLL_OUT]
+class SelectPoll:
+    """`select.poll` for Windows, which lacks it, and whose select takes sockets of any number."""
+
+    def __init__(self) -> None:
+        self._events: dict[int, int] = {}
+        self.register = self._events.__setitem__
+        self.unregister = self._events.__delitem__
+
+    def poll(self, milliseconds: float) -> list[tuple[int, int]]:
+        readers = [socket for socket, events in self._events.items() if events & _IN]
+        writers = [socket for socket, events in self._events.items() if events & _OUT]
         if not readers and not writers:
             sleep(milliseconds / 1000)
             return []
         found = select.select(readers, writers, writers, milliseconds / 1000)
         return [(socket, 0) for socket in set().union(*found)]
 
-else:
-    _EVENTS = {
-        pycurl.POLL_NONE: 0,
-        pycurl.POLL_IN: select.POLLIN,
-        pycurl.POLL_OUT: select.POLLOUT,
-        pycurl.POLL_INOUT: select.POLLIN | select.POLLOUT,
-    }
 
-    def _ready(watched: dict[int, int], milliseconds: float) -> Iterable[tuple[int, int]]:
-        # select(2) fails on descriptors above 1023, and an epoll set would be shared with a forked child.
-        poll = select.poll()
-        for socket, what in watched.items():
-            poll.register(socket, _EVENTS[what])
-        return poll.poll(milliseconds)
+# Elsewhere select(2) fails on descriptors above 1023, and an epoll set would be shared with a forked child.
+_Poll = getattr(select, "poll", SelectPoll)
+_IN, _OUT = getattr(select, "POLLIN", 1), getattr(select, "POLLOUT", 4)
+_EVENTS = {pycurl.POLL_NONE: 0, pycurl.POLL_IN: _IN, pycurl.POLL_OUT: _OUT, pycurl.POLL_INOUT: _IN | _OUT}
 
 
 def _came_from_callback(error: BaseException | None) -> TypeGuard[BaseException]:
@@ -58,7 +55,7 @@ def _came_from_callback(error: BaseException | None) -> TypeGuard[BaseException]
 class Lane(Transfer):
     def __init__(self) -> None:
         super().__init__()
-        self._watched: dict[int, int] = {}
+        self._poll = _Poll()
         self._multi = pycurl.CurlMulti()
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._on_socket)
         self._multi.setopt(pycurl.M_MAXCONNECTS, 8)
@@ -66,9 +63,9 @@ class Lane(Transfer):
 
     def _on_socket(self, what: int, socket: int, multi: object, data: object) -> None:
         if what == pycurl.POLL_REMOVE:
-            self._watched.pop(socket, None)
+            self._poll.unregister(socket)
         else:
-            self._watched[socket] = what
+            self._poll.register(socket, _EVENTS[what])
 
     def start(self, request: HttpRequest, timeout: float, limit: int) -> None:
         self.begin(request, timeout, limit)
@@ -78,10 +75,10 @@ class Lane(Transfer):
 
     def step(self, seconds: float) -> None:
         """Wait at most that long for something to happen, and let libcurl deal with it."""
-        wait = min(seconds * 1000, _LONGEST_WAIT_MS) if seconds > 0 else 0
+        wait = _LONGEST_WAIT_MS if seconds * 1000 > _LONGEST_WAIT_MS else max(seconds * 1000, 0)
         # TLS can hold bytes that the socket no longer shows. Only libcurl's timer tells of them.
         timer = self._multi.timeout()
-        ready = _ready(self._watched, timer if 0 <= timer < wait else wait)
+        ready = self._poll.poll(timer if 0 <= timer < wait else wait)
         for socket, _ in ready:
             self._act(socket)
         if not ready:

@@ -121,6 +121,8 @@ class Transfer(forking.Owner):
         curl.setopt(pycurl.URL, url.encode())
         # An empty proxy is none at all; with None, libcurl reads the environment.
         curl.setopt(pycurl.PROXY, "" if origin.loopback else None)
+        # A burst of calls waits to learn whether one HTTP/2 connection can carry them all.
+        curl.setopt(pycurl.PIPEWAIT, origin.secure)
         if origin.secure or not origin.loopback:
             roots = os.fsencode(trusted_roots())
             curl.setopt(pycurl.CAINFO, roots)
