@@ -225,7 +225,8 @@ def test_an_ollama_model_that_cannot_think_is_not_asked_to():
         ("", 5000, 4000, 5000, "completed"),
         ("", 8192, 3000, 4096, None),
         ("", None, 5000, 4096, "completed"),
-        ("", None, 3000, 4000, None),
+        ("", None, 9000, 16000, "completed"),
+        ("", None, 3000, 4001, None),
     ],
 )
 def test_a_prompt_that_ollama_cuts_is_an_overflow(parameters, loaded, words, read, outcome):

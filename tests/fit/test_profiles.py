@@ -94,6 +94,7 @@ def test_one_stop_sequence_needs_no_list(load):
         ('[models.m]\ntemperature = "1"', 'models."m".temperature: Expected `float'),
         ("[models.m]\ntop_p = 95", 'models."m".top_p: Expected `float` <= 1'),
         ("[models.gpt-5.4]\ntop_p = 1", """'4' in models."gpt-5".*quotes"""),
+        ("[default]\ntop_p =\xa01", r"line 2.*top_p =\\xa01"),
         ("[models.openai/gpt-5]", "line 1.*quotes"),
         ("[default]\nreasoning = “low”", "line 2.*straight quotes"),
     ],

@@ -270,6 +270,14 @@ def test_after_a_rejection_only_later_hosts_are_tried():
     assert result.request.extra == {"provider": {"order": ["c"], "ignore": ["b"]}}
 
 
+def test_a_profile_can_name_a_providers_schema_subset():
+    profile = Profile.from_dict({"providers": {"vllm": {"schema_subset": "strict_all_required"}}})
+    body = client(profile=profile).plan("vllm:m", "Hi", answer=CITY | {"required": []}).body
+    enforced = body["response_format"]["json_schema"]["schema"]
+    assert enforced["required"] == ["city"]
+    assert json.loads(body["messages"][0]["content"].partition("\n")[2]) == enforced
+
+
 def test_a_pin_is_never_dropped():
     profile = Profile.from_dict({"default": {"providers": {"order": ["Acme"], "allow_fallbacks": False}}})
     with pytest.raises(ModelError, match="cannot be pinned to Acme"):

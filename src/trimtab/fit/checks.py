@@ -1,5 +1,6 @@
 """Prompts that a model would not see whole: attachments that it cannot take, and text that is cut."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from trimtab.core.response import Response
 from trimtab.fit.capabilities import ModelCapabilities
 
 _SMALLEST_WINDOW = 2048
+_PIECE = r"""[0-9]{1,3}|[^\s0-9!-&(-/:-@\[-`{-~]+"""
 _ADVICE = "Shorten it, or raise the window (for Ollama: OLLAMA_CONTEXT_LENGTH, or num_ctx in the Modelfile)."
 
 
@@ -52,8 +54,9 @@ def check_overflow(
     if not capabilities.cuts_prompt or not read:
         return
     window, least = capabilities.context_window, _least_tokens(messages)
-    # The window is not known until the model has loaded, but the default ones are powers of two.
-    is_full = read >= window if window else (read >= _SMALLEST_WINDOW and read.bit_count() == 1)
+    # The window is not known until the model has loaded, but people choose round ones.
+    is_round = read >= _SMALLEST_WINDOW and (read % 1024 == 0 or read % 2000 == 0)
+    is_full = read == window if window else is_round
     lost_turns = read < least and least > (window or _SMALLEST_WINDOW) // 4
     if is_full or lost_turns:
         raise ContextOverflowError(
@@ -65,8 +68,8 @@ def check_overflow(
 
 
 def _least_tokens(messages: Sequence[Message]) -> int:
-    """A word is at least one token."""
+    """Tokenizers split text at spaces, punctuation and digits first, so each piece is at least one token."""
     parts = [part for message in messages for part in message.parts]
     texts = [part.text for part in parts if type(part) is Text]
     texts += [part.content for part in parts if type(part) is ToolResult]
-    return sum(len(text.split()) for text in texts)
+    return len(re.findall(_PIECE, " ".join(texts)))

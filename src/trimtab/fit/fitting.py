@@ -4,7 +4,10 @@ It is pure, so a stored intent and stored capabilities give the same request aft
 requested setting ends up in the request, or in an adjustment that says what went in its place.
 """
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,20 +20,28 @@ from trimtab.fit.draft import CACHES_UNASKED, NEVER_REASONS, Draft
 from trimtab.fit.hosts import listed_extra, route
 from trimtab.fit.intent import OperationIntent
 from trimtab.fit.reasoning import fit_reasoning
-from trimtab.fit.schemas import Projector, choose_grammar, fit_strict_tools, wanted_grammar, write_format
+from trimtab.fit.schemas import (
+    Projector,
+    choose_grammar,
+    fit_strict_tools,
+    object_rooted,
+    wanted_grammar,
+    write_format,
+)
 from trimtab.fit.tools import checked_tools, choose_tool_choice, forces_tool
 from trimtab.providers.registry import Provider
-from trimtab.schema.projection import Projection, needs_wrapper, unwrap, wrap
 
-_SETTINGS = frozenset({*CallSettings.__annotations__, "answer", "providers"})
+if TYPE_CHECKING:
+    from trimtab.schema.projection import Projection
+
+_SETTINGS = frozenset({*CallSettings.__annotations__, "answer"})
 
 
 def is_deviation(adjustment: Adjustment) -> bool:
     """Whether a requested setting was changed, which `strict=True` refuses. The rest are notices."""
-    if adjustment.reason == CACHES_UNASKED or (adjustment.requested, adjustment.reason) == (
-        "off",
-        NEVER_REASONS,
-    ):
+    if adjustment.reason == CACHES_UNASKED:
+        return False
+    if adjustment.requested == "off" and adjustment.reason == NEVER_REASONS:
         return False
     return adjustment.requested is not None and adjustment.field.partition(".")[0] in _SETTINGS
 
@@ -73,7 +84,11 @@ class Fitted(Struct, frozen=True, kw_only=True):
         """The answer's own JSON: projection undone and wrapper removed."""
         if self.answer_projection is not None:
             text = self.answer_projection.restore(text)
-        return unwrap(text) if self.wrapped else text
+        if not self.wrapped:
+            return text
+        from trimtab.schema.projection import unwrap
+
+        return unwrap(text)
 
     def restore_arguments(self, name: str, text: str) -> str:
         projection = self.tool_projections.get(name)
@@ -102,8 +117,7 @@ def fit(
     _fit_stop(draft)
     _fit_prompt_cache(draft)
 
-    wrapped = answer_schema is not None and needs_wrapper(answer_schema)
-    schema = wrap(answer_schema) if answer_schema is not None and wrapped else answer_schema
+    schema = None if answer_schema is None else object_rooted(answer_schema)
     projector = Projector(draft)
     grammar, projection, why = choose_grammar(draft, schema, projector)
     if fallback.no_format and grammar != "none":
@@ -112,10 +126,7 @@ def fit(
     choice, choice_reason = choose_tool_choice(draft, tools, conflicts)
     clash = bool(tools) and grammar != "none" and not _takes_format_with_tools(draft, choice)
     if tools and intent.tool_choice == "none" and (choice is None or clash):
-        choice, choice_reason = (
-            None,
-            "the tools are left out, which is how this model is kept from calling them",
-        )
+        choice, choice_reason = None, "the model is kept from calling tools by not being given them"
         tools = _withhold(draft, tools, choice_reason)
     elif clash and fallback.release_schema:
         choice, choice_reason = None, "the tool phase is over, and the model takes no format beside tools"
@@ -140,7 +151,7 @@ def fit(
         request=Request(model, extra=draft.raw or None, **draft.fields),
         adjustments=tuple(draft.adjustments),
         schema_held=held,
-        wrapped=wrapped,
+        wrapped=schema is not answer_schema,
         guidance=draft.guidance,
         takes_system="system" not in draft.unsupported,
         answer_projection=projection,
@@ -183,9 +194,8 @@ def _fit_stop(draft: Draft) -> None:
         most = draft.capabilities.max_stops
         sent = [] if "stop" in draft.unsupported else wanted[:most]
         draft.fields["stop"] = tuple(sent)
-        draft.adjust(
-            "stop", wanted, sent or None, draft.unsupported.get("stop", f"the model takes at most {most}")
-        )
+        reason = draft.unsupported.get("stop", f"the model takes at most {most}")
+        draft.adjust("stop", wanted, sent or None, reason)
 
 
 def _fit_prompt_cache(draft: Draft) -> None:

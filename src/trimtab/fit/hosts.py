@@ -9,7 +9,7 @@ from trimtab.core.request import Grammar
 from trimtab.fit.capabilities import TOOL_CHOICES, Host, ModelCapabilities
 from trimtab.fit.checked import suggestion
 from trimtab.fit.draft import Draft
-from trimtab.fit.profile import ProviderOrder, ProviderRules
+from trimtab.fit.profile import ProviderOrder
 
 _GRAMMAR_PARAMETERS: dict[Grammar, str] = {"schema": "structured_outputs", "json": "response_format"}
 
@@ -112,10 +112,7 @@ def _narrow(draft: Draft, pinned: Sequence[Host]) -> None:
         if name in lacking:
             draft.unsupported[name] = f"the host {lacking[name]} does not take it"
         elif name not in listed:
-            known = model.source != "unknown"
-            draft.unsupported[name] = (
-                "the model does not take it" if known else "the model's metadata is unknown"
-            )
+            draft.unsupported[name] = "the model is not listed as taking it"
 
     choices = set(model.tool_choices if "tool_choice" in listed else ())
     choices = choices.intersection(*(host.tool_choices for host in pinned))
@@ -138,10 +135,9 @@ def _narrow(draft: Draft, pinned: Sequence[Host]) -> None:
 
 def _apply_rules(draft: Draft, names: Iterable[str]) -> None:
     lowered = {name.lower() for name in names}
-    found: list[ProviderRules] = [
-        r for name, r in draft.intent.provider_rules.items() if name.lower() in lowered
-    ]
-    for rules in found:
+    for name, rules in draft.intent.provider_rules.items():
+        if name.lower() not in lowered:
+            continue
         model = draft.capabilities
         if rules.schema_subset:
             model = replace(model, schema_subset=rules.schema_subset)

@@ -63,14 +63,18 @@ class Profile(Record, frozen=True, kw_only=True):
         name = os.path.expanduser(path)
         try:
             with open(name, encoding="utf-8-sig") as file:
-                data = tomllib.loads(file.read())
+                text = file.read()
+            data = tomllib.loads(text)
         except OSError as error:
             raise ConfigurationError(f"Cannot read the profile {name}: {error.strerror}.") from None
         except UnicodeError:
             raise ConfigurationError(f"The profile {name} is not UTF-8 text. Save it as UTF-8.") from None
         except (tomllib.TOMLDecodeError, RecursionError) as error:
+            number = str(error).partition("(at line ")[2].partition(",")[0]
+            # ascii() shows the curly quote or no-break space that is so often the cause.
+            line = ": " + ascii(text.split("\n")[int(number) - 1][:200]) if number.isdigit() else ""
             raise ConfigurationError(
-                f"The profile {name} is not valid TOML: {error}. "
+                f"The profile {name} is not valid TOML. {error}{line}. "
                 'Text and model names need straight quotes, as in [models."openai/gpt-5.4"].'
             ) from None
         return cls.from_dict(data, f"the profile {name}")

@@ -1,16 +1,25 @@
 """The answer's schema and strict tools: enforced as far as the model can, and otherwise shown."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
 from trimtab.core.request import FunctionTool, Grammar, JsonSchema, OutputFormat
 from trimtab.fit.draft import Draft
-from trimtab.schema.projection import Projection, Unprojectable, project
+
+# A call with no schema should not pay for loading the schema package.
+if TYPE_CHECKING:
+    from trimtab.schema.projection import Projection
 
 _SHOWN = "Give your final answer as JSON that matches this JSON Schema, with no other text:\n"
 _JSON_ONLY = "Reply with one JSON object."
+_NO_STRICT_TOOLS = "the model has no strict tools"
+_STRIPPED = "the provider cannot enforce these constraints, so they are left to the local check"
+_LIMITED = ("strict tools", "optional properties", "unions")
 
 
 class Projector:
@@ -21,18 +30,26 @@ class Projector:
         self._limits = draft.capabilities.strict_limits
         self._used = (0, 0, 0)
 
-    def project(self, schema: JsonSchema, *, is_tool: bool) -> Projection | Unprojectable:
+    def project(self, schema: JsonSchema, *, is_tool: bool) -> Projection | str:
+        """The projection, or the reason that there is none."""
+        from trimtab.schema.projection import Unprojectable, project
+
         result = project(schema, self._subset)
-        if self._limits is None or isinstance(result, Unprojectable):
-            return result
+        if isinstance(result, Unprojectable):
+            return result.reason
         used = (self._used[0] + is_tool, self._used[1] + result.optional, self._used[2] + result.unions)
-        for count, limit, what in zip(
-            used, self._limits, ("strict tools", "optional properties", "unions"), strict=True
-        ):
+        for count, limit, what in zip(used, self._limits or (), _LIMITED, strict=False):
             if count > limit:
-                return Unprojectable(f"one request may hold at most {limit} {what}")
+                return f"one request may hold at most {limit} {what}"
         self._used = used
         return result
+
+
+def object_rooted(schema: JsonSchema) -> JsonSchema:
+    """The schema itself if its root is an object, and otherwise its wrapper."""
+    from trimtab.schema.projection import needs_wrapper, wrap
+
+    return wrap(schema) if needs_wrapper(schema) else schema
 
 
 def choose_grammar(
@@ -46,8 +63,8 @@ def choose_grammar(
             reason = f"{draft.row.name} does not enforce schemas"
         elif "schema" not in model.grammars:
             reason = draft.unsupported.get("schema", "the model is not known to enforce schemas")
-        elif isinstance(result := projector.project(schema, is_tool=False), Unprojectable):
-            reason = f"the schema cannot be enforced here: {result.reason}"
+        elif isinstance(result := projector.project(schema, is_tool=False), str):
+            reason = f"the schema cannot be enforced here: {result}"
         else:
             return "schema", result, ""
     has_json_mode = quirks.json_mode and "json" in model.grammars and "json" not in draft.unsupported
@@ -68,9 +85,7 @@ def write_format(
     shown = schema
     if projection is not None:
         draft.fields["output"] = OutputFormat(projection.schema)
-        if projection.stripped:
-            reason = "the provider cannot enforce these, so they are checked on the reply"
-            draft.adjust("answer", list(projection.stripped), None, reason)
+        draft.adjust("answer", projection.stripped or None, None, _STRIPPED)
         model = draft.capabilities
         may_be_ignored = any("structured_outputs" in host.lacks for host in model.hosts)
         if draft.row.quirks.schema_is_shown and not may_be_ignored:
@@ -95,19 +110,12 @@ def fit_strict_tools(
     possible = draft.row.quirks.strict_tools and "schema" in draft.capabilities.grammars
     for tool in tools:
         if tool.strict:
-            result = (
-                projector.project(tool.parameters, is_tool=True)
-                if possible
-                else Unprojectable("the model has no strict tools")
-            )
-            if isinstance(result, Unprojectable):
-                draft.adjust(f"tools.{tool.name}.strict", True, False, result.reason)
+            result = projector.project(tool.parameters, is_tool=True) if possible else _NO_STRICT_TOOLS
+            if isinstance(result, str):
+                draft.adjust(f"tools.{tool.name}.strict", True, False, result)
                 tool = replace(tool, strict=False)
             else:
-                if result.stripped:
-                    draft.adjust(
-                        f"tools.{tool.name}", list(result.stripped), None, "the provider cannot enforce these"
-                    )
+                draft.adjust(f"tools.{tool.name}", result.stripped or None, None, _STRIPPED)
                 projections[tool.name] = result
                 tool = replace(tool, parameters=result.schema)
         fitted.append(tool)
