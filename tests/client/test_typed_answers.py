@@ -100,10 +100,10 @@ def test_a_constraint_that_the_provider_cannot_take_is_checked_here():
 @every_way
 def test_tool_calls_are_returned_in_place_of_an_answer(ask, model):
     events = []
-    with scripted({"text": "Let me look.", "calls": [("c1", "find_order", "{}")]}) as (client, server):
+    with scripted({"text": "1 moment.", "calls": [("c1", "find_order", "{}")]}) as (client, server):
         response = ask(client, model, "Refund", answer=Refund, tools=[find_order], events=events)
     assert (response.answer, len(response.tool_calls), len(server.calls)) == (None, 1, 1)
-    assert not events or shown(events) == "Let me look."
+    assert not events or (shown(events), partials(events)) == ("1 moment.", [])
 
 
 @every_way

@@ -10,7 +10,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
 from tests.support.calls import CHAT, KEY, MODELS, every_way, failure, scripted
-from trimtab import otel
+from trimtab import Agent, otel
 from trimtab.core import spans
 from trimtab.core.messages import Attachment, Message, ToolCall
 from trimtab.core.response import Usage
@@ -111,3 +111,20 @@ def test_without_the_extra_the_error_says_how_to_install_it():
         "pip install '.[otel]'"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+def test_an_agents_model_calls_and_tools_are_children_of_its_run(provider):
+    def find_order() -> str:
+        return "PRIVATE"
+
+    with scripted({"calls": [("c1", "find_order", "{}")]}, {"text": "Sent."}) as (client, _):
+        Agent(CHAT, name="orders", tools=[find_order], store=":memory:", client=client).run("PRIVATE")
+    *children, run = finished = provider.exporter.get_finished_spans()
+    assert [span.name for span in finished] == [
+        "chat gpt-4.1",
+        "execute_tool find_order",
+        "chat gpt-4.1",
+        "invoke_agent orders",
+    ]
+    assert {span.parent.span_id for span in children} == {run.context.span_id}
+    assert all("PRIVATE" not in span.to_json() for span in finished)

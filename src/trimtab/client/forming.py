@@ -83,7 +83,8 @@ class FormingAnswer:
             return []
         self._next_snapshot = self._length + self._length // _GROWTH_SHARE
         value = self._parser.value
-        if self._fitted.wrapped and value == {}:
+        # Words before a tool call can start like a number, and an empty wrapper is no answer yet.
+        if not isinstance(value, dict | list) or (self._fitted.wrapped and value == {}):
             return []
         text = self._fitted.restore_answer(msgspec.json.encode(value).decode())
         if text == self._last_snapshot:

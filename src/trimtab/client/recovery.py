@@ -40,7 +40,7 @@ def after_failure(
         # Never early, and spread a little, since every caller was told the same delay.
         delay = error.retry_after * (1 + jitter / 10)
     else:
-        doublings = min(progress.failures - progress.target, 10)
+        doublings = min(max(progress.failures - progress.target, 0), 10)
         delay = min(FIRST_DELAY * 2**doublings, LONGEST_BACKOFF) * (1 - jitter / 2)
     return Again(replace(progress, failures=failures), delay)
 

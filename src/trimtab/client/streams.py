@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, Generic, Self, TypeVar
 
 from trimtab.client.call import Call, pause
-from trimtab.core.errors import ConfigurationError, ModelError
+from trimtab.core.errors import ModelError, TrimtabError
 from trimtab.core.events import StreamEvent
 from trimtab.core.response import Response
 
@@ -83,7 +83,7 @@ class AsyncStream(Generic[T_co]):
 
 def _finished(call: Call | None) -> Response[Any]:
     if call is None or call.response is None:
-        raise ConfigurationError(
+        raise TrimtabError(
             "This stream has no response, because it failed or was not read to its end. "
             "Loop over all its events inside the `with` block first."
         )

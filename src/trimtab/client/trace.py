@@ -161,8 +161,8 @@ def _sent(request: Request) -> dict[str, Any]:
 
 
 def _masked_adjustment(adjustment: Adjustment) -> Adjustment:
-    name = adjustment.field.removeprefix("extra.")
-    if name in (*_PLAIN_SETTINGS, *_PLAIN_EXTRAS, "model", "grammar"):
+    group, _, name = adjustment.field.partition(".")
+    if group != "extra" or name in _PLAIN_EXTRAS:
         return adjustment
     return replace(adjustment, requested=_masked(adjustment.requested), sent=_masked(adjustment.sent))
 
