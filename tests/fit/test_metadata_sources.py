@@ -187,6 +187,24 @@ def test_a_slow_source_is_not_waited_for_and_its_answer_is_used_later(tmp_path, 
     assert source.get(lm, "acme/m").hosts
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_fetch_makes_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(live, "PATIENCE", 0.01)
+    transport, source = Gated("/models"), CapabilitySource(tmp_path)
+    source.get(gateway(transport), "acme/other")
+    monkeypatch.setattr(live, "PATIENCE", 20)
+    working = gateway(Metadata(made_up()))
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            status = 0 if source.get(working, "acme/m").hosts else 1
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    transport.gate.set()
+
+
 def test_a_plan_for_a_local_model_asks_no_server():
     transport = Metadata()
     assert client(transport=transport).plan("local:some.gguf", "Hi", temperature=0).body["temperature"] == 0

@@ -96,6 +96,7 @@ def test_a_refused_setting_is_changed_and_recorded(model, settings, sent):
     ("model", "settings"),
     [
         ("openai:gpt-5.4", {"temperature": 0.2}),
+        ("anthropic:claude-sonnet-4-5", {"reasoning_budget": 2000, "temperature": 1}),
         ("openai:gpt-5.6", {"temperature": 0.2, "reasoning": "off"}),
         ("anthropic:claude-sonnet-5-5", {"reasoning": "off"}),
         ("anthropic:claude-sonnet-4-6", {"reasoning": "max", "answer": CITY, "prompt_cache": True, **FORCED}),

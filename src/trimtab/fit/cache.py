@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -87,6 +88,5 @@ class Documents:
 
 
 def _digest(data: bytes) -> str:
-    import hashlib
-
-    return hashlib.sha256(data).hexdigest()[:32]
+    """Guards against accidents only. Importing hashlib would cost more than reading the cache."""
+    return f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}"

@@ -12,7 +12,7 @@ Tokens = Annotated[int, Meta(gt=0)]
 ToolChoice = Literal["auto", "none", "required", "named"]
 Medium = Literal["image", "audio", "video", "file"]
 Feature = Literal["temperature", "top_p", "stop", "max_output_tokens", "prompt_cache", "tools", "system"]
-Conflict = Literal["temperature", "top_p", "forced_tool", "tools", "tools_if_asked"]
+Conflict = Literal["temperature", "temperature_except_1", "top_p", "forced_tool", "tools", "tools_if_asked"]
 
 EFFORTS: tuple[Effort, ...] = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 TOOL_CHOICES: tuple[ToolChoice, ...] = ("auto", "none", "required", "named")

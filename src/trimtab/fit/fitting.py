@@ -178,7 +178,7 @@ def _fit_sampling(draft: Draft, conflicts: Collection[str]) -> None:
         sent: float | None = None
         if name in draft.unsupported:
             reason = draft.unsupported[name]
-        elif name in conflicts:
+        elif name in conflicts or (f"{name}_except_1" in conflicts and wanted != 1):
             reason = "the model does not take it while it reasons"
         elif name == "top_p" and model.one_sampler and draft.fields.get("temperature") is not None:
             reason = "the model takes temperature or top_p, not both"
