@@ -12,7 +12,6 @@ from tests.support.programs import SERVERS, free_port, installed, listening, pro
 from tests.support.server import HangUp, MockServer
 from tests.support.transports import KEY, caller, everything_in, post, read_all
 from trimtab.core.errors import ModelError
-from trimtab.transport import forking
 from trimtab.transport.curl import CurlTransport
 
 pytestmark = pytest.mark.servers
@@ -140,17 +139,6 @@ def test_a_connection_that_the_server_retired_fails_no_call(site, kind):
             time.sleep(idle)
             assert http.send(post(site.url)).status == 200
     assert len(site.backend.requests) == 3
-
-
-def test_a_cold_burst_needs_few_connections(site, monkeypatch):
-    opened = []
-    monkeypatch.setattr(forking, "note_socket", lambda descriptor, purpose: opened.append(descriptor) or 0)
-
-    async def main():
-        return await asyncio.gather(*(CurlTransport().asend(post(site.url), 30) for _ in range(300)))
-
-    assert {response.status for response in asyncio.run(main())} == {200}
-    assert 0 < len(opened) < 30
 
 
 def test_tasks_share_a_connection_and_an_unread_stream_blocks_none(site):

@@ -92,6 +92,7 @@ class Transfer(forking.Owner):
         curl.setopt(pycurl.CONNECTTIMEOUT, rules.CONNECT_SECONDS)
         # A model may think in silence for longer than a NAT remembers the connection.
         curl.setopt(pycurl.TCP_KEEPALIVE, True)
+        # PIPEWAIT stays off: on an HTTP/1.1 server it makes a burst of calls wait for the first one's reply.
         curl.setopt(_SUPPRESS_CONNECT_HEADERS, 1)
         curl.setopt(pycurl.SOCKOPTFUNCTION, forking.note_socket)
         curl.setopt(pycurl.PREREQFUNCTION, self._before_send)
@@ -121,8 +122,6 @@ class Transfer(forking.Owner):
         curl.setopt(pycurl.URL, url.encode())
         # An empty proxy is none at all; with None, libcurl reads the environment.
         curl.setopt(pycurl.PROXY, "" if origin.loopback else None)
-        # A burst of calls waits to learn whether one HTTP/2 connection can carry them all.
-        curl.setopt(pycurl.PIPEWAIT, origin.secure)
         if origin.secure or not origin.loopback:
             roots = os.fsencode(trusted_roots())
             curl.setopt(pycurl.CAINFO, roots)
