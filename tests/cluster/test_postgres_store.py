@@ -195,6 +195,20 @@ def test_a_server_set_to_lose_commits_does_not_lose_ours(url):
     assert open_store(url)._server.query("SHOW synchronous_commit") == [("on",)]
 
 
+def test_plans_made_for_a_small_store_do_not_scan_a_large_one(url):
+    store = open_store(url)
+    epoch = store.create(new("a"), [])
+    for n in range(30):
+        store.append(commit("a", n, b"x", epoch=epoch, wake="a"))
+    store.submit([(new(str(n)), []) for n in range(3000)])
+    for n in range(30, 130):
+        store.append(commit("a", n, b"x", epoch=epoch, wake="a"))
+    store.close()  # A session reports its counts as it ends.
+    counts = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE n_tup_upd >= 3130"
+    [(rows_read,)] = eventually(lambda: sql(url, counts))
+    assert rows_read < 30_000
+
+
 def test_a_refused_login_names_its_cause_and_never_the_password(postgres, caplog):
     for url, cause in [
         (postgres.url().replace(PASSWORD, PASSWORD + "x"), "password authentication failed"),

@@ -317,16 +317,19 @@ class SharedContract(Contract):
             asyncio.run(store.aappend(commit("a", 1, b"1", epoch=epoch)))
             if not os.fork():
                 store.release("a", epoch)
-                for attempt in lambda: store.append(commit("a", 2, b"x", epoch=epoch)), lambda: store.claim("a"):
+                stale = commit("a", 2, b"x", epoch=epoch)
+                for attempt in lambda: store.append(stale), lambda: store.claim("a"):
                     try:
                         attempt()
                     except Exception as error:
                         print(type(error).__name__)
                 own = store.create(new("b"), [b"0"])
-                print(asyncio.run(store.aappend(commit("b", 1, b"1", epoch=own))), store.process_token() != token)
+                stored = asyncio.run(store.aappend(commit("b", 1, b"1", epoch=own)))
+                print(stored, store.process_token() != token)
                 sys.exit()
             os.wait()
-            print(store.info("a").status, store.append(commit("a", 2, b"2", epoch=epoch)), len(store.read("b")))
+            stored = store.append(commit("a", 2, b"2", epoch=epoch))
+            print(store.info("a").status, stored, len(store.read("b")))
         """
         with python(code, spec) as child:
             heard = [child.hear() for _ in range(4)]

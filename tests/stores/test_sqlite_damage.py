@@ -39,7 +39,12 @@ def foreign(path):
 
 
 def newer_in_a_wal_left_by_a_crash(path):
-    code = "import sqlite3; db = sqlite3.connect(sys.argv[1]); db.execute('PRAGMA user_version = 99'); os._exit(0)"
+    code = """
+        import sqlite3
+        db = sqlite3.connect(sys.argv[1])
+        db.execute("PRAGMA user_version = 99")
+        os._exit(0)
+    """
     with python(code, path) as child:
         assert child.wait() == 0
 
@@ -80,7 +85,7 @@ def test_a_file_that_cannot_be_trusted_is_refused_and_left_untouched(path, spoil
         "DELETE FROM trimtab_events WHERE place = 1 << 32 | 29",
         "DELETE FROM trimtab_events WHERE place >> 32 = 1",
         "UPDATE trimtab_events SET place = place + 100 WHERE place = 1 << 32 | 7",
-        "REPLACE INTO trimtab_events SELECT 1 << 32, checksum, body FROM trimtab_events WHERE place = 2 << 32",
+        "REPLACE INTO trimtab_events SELECT 1<<32, checksum, body FROM trimtab_events WHERE place = 2<<32",
         "UPDATE trimtab_runs SET events = 29 WHERE id = 'a'",
     ],
 )

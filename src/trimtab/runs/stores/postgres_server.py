@@ -167,9 +167,14 @@ class Server:
 
 
 def _configure(db: Connection) -> None:
-    """Override server defaults that would lose commits, or let a frozen client hold locks."""
+    """Override server defaults that would lose commits, or let a frozen client hold locks.
+
+    Scans are off because a plan is kept: one made while the tables were small would read every run
+    on each append, once a large batch has been submitted.
+    """
     db.execute(
         """SELECT set_config('idle_in_transaction_session_timeout', '10s', false),
+            set_config('enable_seqscan', 'off', false), set_config('jit', 'off', false),
             set_config('default_transaction_isolation', 'read committed', false),
             set_config('synchronous_commit', CASE current_setting('synchronous_commit')
                 WHEN 'off' THEN 'on' ELSE current_setting('synchronous_commit') END, false)"""

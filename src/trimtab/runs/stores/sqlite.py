@@ -171,7 +171,8 @@ class SqliteStore:
 
     def find(self, **filters: Unpack[Filters]) -> Sequence[RunInfo]:
         sql = rows.find_sql(_STATUS, ":{}", filters)
-        return self._select(sql, "claim IS NOT NULL", filters) if sql else []
+        among = "claim IS NOT NULL" if filters.get("parent") is None else "parent = :parent"
+        return self._select(sql, among, filters) if sql else []
 
     def _select(self, sql: str, among: str, values: Mapping[str, Any]) -> list[RunInfo]:
         # Locks are probed before rows are read. The other way round, a run that finished

@@ -1,0 +1,66 @@
+"""Carries wake-ups from the outbox to Temporal, so that only workers need to reach it."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from trimtab.core.errors import StoreError
+from trimtab.runs.stores.outbox import RETRY_SECONDS, Outbox
+from trimtab.temporal.workflow import WAKE, WORKFLOW
+
+POLL_SECONDS = 0.1
+BATCH = 32
+
+log = logging.getLogger("trimtab.temporal")
+
+
+def task_queue(store_id: str, agent: str) -> str:
+    """Workers of other agents, or of another store in the same namespace, never see these runs."""
+    return f"trimtab-{store_id}-{agent}"
+
+
+def workflow_id(store_id: str, run_id: str) -> str:
+    return f"trimtab-{store_id}-{run_id}"
+
+
+async def relay(client: Client, outbox: Outbox, store_id: str, agent: str, stop: asyncio.Event) -> None:
+    """A wake-up leaves the outbox only after Temporal has it. Hearing one twice does no harm."""
+
+    async def signal(run_id: str) -> RPCError | None:
+        try:
+            await client.start_workflow(
+                WORKFLOW,
+                run_id,
+                id=workflow_id(store_id, run_id),
+                task_queue=task_queue(store_id, agent),
+                start_signal=WAKE,
+                task_timeout=timedelta(seconds=5),
+                rpc_timeout=timedelta(seconds=RETRY_SECONDS),
+            )
+        except RPCError as error:
+            return error
+        return None
+
+    loop = asyncio.get_running_loop()
+    # A thread of its own, since slow tools may fill the loop's.
+    with ThreadPoolExecutor(1, "trimtab-relay") as thread:
+        while not stop.is_set():
+            try:
+                wakes = await loop.run_in_executor(thread, outbox.take, agent, BATCH)
+                run_ids = list(dict.fromkeys(wake.run_id for wake in wakes))
+                errors = dict(zip(run_ids, await asyncio.gather(*map(signal, run_ids)), strict=True))
+                if sent := [wake for wake in wakes if errors[wake.run_id] is None]:
+                    await loop.run_in_executor(thread, outbox.done, sent)
+                if refused := next(filter(None, errors.values()), None):
+                    raise refused
+                pause = 0 if len(wakes) == BATCH else POLL_SECONDS
+            except (StoreError, RPCError) as error:
+                log.warning("Wake-ups for agent %r are held up, and will be tried again: %s", agent, error)
+                pause = 1
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), pause)

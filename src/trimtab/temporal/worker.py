@@ -1,0 +1,153 @@
+"""A worker process: for each agent, a Temporal worker and a relay."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+import threading
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from temporalio.client import Client
+from temporalio.envconfig import ClientConfig
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
+
+from trimtab.core.errors import ConfigurationError
+from trimtab.runs.stores.outbox import Outbox
+from trimtab.runs.stores.postgres import PostgresStore
+from trimtab.temporal.activity import HEARTBEAT_SECONDS, ContextFactory, Driver
+from trimtab.temporal.relay import relay, task_queue
+from trimtab.temporal.workflow import RunWorkflow
+
+if TYPE_CHECKING:
+    from trimtab.runs.agent import Agent
+
+CONCURRENCY = 64
+
+log = logging.getLogger("trimtab.temporal")
+
+
+def run_worker(
+    agents: Agent[Any] | Iterable[Agent[Any]],
+    *,
+    context: ContextFactory | None = None,
+    concurrency: int = CONCURRENCY,
+) -> None:
+    """`serve` until SIGTERM or Ctrl-C, then drain and return. A second signal ends the process at once."""
+    previous: dict[signal.Signals, Any] = {}
+
+    async def main() -> None:
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+        def drain(*_: object) -> None:
+            for number in previous:
+                signal.signal(number, signal.SIG_DFL)
+            loop.call_soon_threadsafe(stop.set)
+
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGTERM, signal.SIGINT:
+                previous[number] = signal.signal(number, drain)
+        await serve(agents, context=context, concurrency=concurrency, stop=stop)
+
+    try:
+        asyncio.run(main())
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else handler)
+
+
+async def serve(
+    agents: Agent[Any] | Iterable[Agent[Any]],
+    *,
+    context: ContextFactory | None = None,
+    concurrency: int = CONCURRENCY,
+    client: Client | None = None,
+    stop: asyncio.Event | None = None,
+) -> None:
+    """Drive the agents' submitted runs, up to `concurrency` at once for each agent.
+
+    `context` makes a run's context for each drive. It takes the run's id or nothing, sync or async.
+    `client` defaults to Temporal's standard configuration. When `stop` is set or this task is cancelled,
+    running tools finish and their runs pass to other workers.
+    """
+    served = list(agents) if isinstance(agents, Iterable) else [agents]
+    outboxes = _outboxes(served)
+    if concurrency < 1:
+        raise ConfigurationError(f"concurrency must be at least 1, not {concurrency!r}.")
+    drivers = [Driver(agent, context) for agent in served]
+    store_ids = [await asyncio.to_thread(outbox.store_id) for outbox in outboxes]
+    client = client or await _connect()
+    ending = asyncio.Event()
+    workers, tasks = [], []
+    for agent, driver, outbox, store_id in zip(served, drivers, outboxes, store_ids, strict=True):
+        queue = task_queue(store_id, agent.name)
+        workers.append(_worker(client, queue, driver, concurrency))
+        tasks.append(asyncio.create_task(workers[-1].run()))
+        tasks.append(asyncio.create_task(relay(client, outbox, store_id, agent.name, ending)))
+        log.info("Serving agent %r on task queue %r.", agent.name, queue)
+    stopped = asyncio.create_task((stop or ending).wait())
+    try:
+        await asyncio.wait([stopped, *tasks], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        ending.set()
+        stopped.cancel()
+        for driver in drivers:
+            driver.drain()
+        shutdowns = [asyncio.create_task(worker.shutdown()) for worker in workers]
+        await asyncio.wait(tasks)
+        for shutdown in shutdowns:  # That of a worker which failed to start never ends.
+            shutdown.cancel()
+    for task in tasks:
+        try:
+            task.result()
+        except RuntimeError as error:
+            raise ConfigurationError(
+                f"Temporal refused the worker: {error}. Check TEMPORAL_NAMESPACE and your credentials."
+            ) from error
+
+
+def _outboxes(agents: list[Agent[Any]]) -> list[Outbox]:
+    names = [agent.name for agent in agents]
+    if not names or len(set(names)) < len(names):
+        raise ConfigurationError(f"A worker needs one or more agents with distinct names, and got {names}.")
+    outboxes = []
+    for agent in agents:
+        store = agent.store.backend
+        if not isinstance(store, PostgresStore):
+            raise ConfigurationError(
+                f"Agent {agent.name!r} keeps its runs in {store.location}, but workers need a store that "
+                "they can share. Set TRIMTAB_STORE, or the agent's store=, to a postgresql:// URL."
+            )
+        outboxes.append(store.outbox)
+    return outboxes
+
+
+async def _connect() -> Client:
+    try:
+        settings = ClientConfig.load_client_connect_config()
+        settings.setdefault("target_host", "localhost:7233")
+        return await Client.connect(**settings)
+    except (RuntimeError, ValueError, OSError) as error:
+        raise ConfigurationError(
+            f"Cannot connect to Temporal: {error}. Check that its server is up, and TEMPORAL_ADDRESS "
+            "(localhost:7233 unless set) or your temporal.toml."
+        ) from error
+
+
+def _worker(client: Client, queue: str, driver: Driver, concurrency: int) -> Worker:
+    return Worker(
+        client,
+        task_queue=queue,
+        workflows=[RunWorkflow],
+        activities=[driver.advance],
+        max_concurrent_activities=concurrency,
+        # A frozen worker's open polls each swallow a task until it times out, so there are few of them,
+        # and no workflow is tied to the worker that last saw it.
+        activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+        workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+        max_cached_workflows=0,
+        max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+        graceful_shutdown_timeout=timedelta(days=1),
+    )
