@@ -11,7 +11,8 @@ EVIDENCE = {
     "replayed through the decoder. Some providers have hundreds of recordings and some have one. "
     "The provider itself was never called.",
     "stand-in": "The tests use a made-up program or login, written from the documentation and from other "
-    "clients. The real program and service were never used.",
+    "clients. The real program and service were never used. For `openai-codex`, recorded replies are "
+    "replayed too.",
     "documentation": "The row follows the provider's documentation and other clients' source. Its dialect's "
     "codec is tested, but no traffic of this provider in this dialect is.",
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from math import inf
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from trimtab.core.errors import ModelError, TrimtabError
 from trimtab.core.events import Delta
@@ -168,8 +168,11 @@ def unfinished() -> TrimtabError:
     return TrimtabError("The stream has not ended, so it has no response yet. Iterate over it first.")
 
 
-class HttpReply:
-    def __init__(self, body: HttpStream, reading: Reading) -> None:
+_Body = TypeVar("_Body")
+
+
+class _Reply(Generic[_Body]):
+    def __init__(self, body: _Body, reading: Reading) -> None:
         self._body = body
         self._reading = reading
         self._is_closed = False
@@ -178,6 +181,8 @@ class HttpReply:
     def response(self) -> Response[Any]:
         return self._reading.result()
 
+
+class HttpReply(_Reply[HttpStream]):
     def read(self) -> Sequence[Delta] | None:
         reading = self._reading
         if reading.error:
@@ -206,16 +211,7 @@ class HttpReply:
             self._reading.abandon()
 
 
-class AsyncHttpReply:
-    def __init__(self, body: AsyncHttpStream, reading: Reading) -> None:
-        self._body = body
-        self._reading = reading
-        self._is_closed = False
-
-    @property
-    def response(self) -> Response[Any]:
-        return self._reading.result()
-
+class AsyncHttpReply(_Reply[AsyncHttpStream]):
     async def read(self) -> Sequence[Delta] | None:
         reading = self._reading
         if reading.error:
