@@ -81,9 +81,7 @@ def main(model=None, run_id=None):
     print(f"  {'answers':9} {run.answer!r}\n")
     for adjustment in run.adjustments:
         print(f"Adjusted {adjustment.field}: {adjustment.reason}")
-    print(
-        f"{run.turns} model turns, {run.usage.total_tokens} tokens. See it all: trimtab runs show {run.id}"
-    )
+    print(f"{run.turns} model turns, {run.usage.total_tokens} tokens. See it all: trimtab runs show {run.id}")
     return 0
 
 

@@ -10,7 +10,9 @@ PAGE = Path(__file__).parents[1] / "docs" / "durability.md"
 
 def with_diagram(text: str) -> str:
     moves = [f"    {a} --> {b}: {event.__name__}" for (a, event), b in TRANSITIONS.items() if a != b]
-    diagram = "\n".join(["```mermaid", "stateDiagram-v2", "    [*] --> queued", *moves, "    done --> [*]", "```"])
+    diagram = "\n".join(
+        ["```mermaid", "stateDiagram-v2", "    [*] --> queued", *moves, "    done --> [*]", "```"]
+    )
     return re.sub(r"(?s)(<!-- diagram -->\n).*?(<!-- /diagram -->)", rf"\1{diagram}\n\2", text)
 
 

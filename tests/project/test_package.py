@@ -11,7 +11,12 @@ import trimtab as tt
 
 def test_type_checkers_and_programs_see_the_same_names():
     stub = ast.parse(Path(tt.__file__).with_suffix(".pyi").read_text())
-    declared = {alias.name: node.module for node in stub.body if isinstance(node, ast.ImportFrom) for alias in node.names}
+    declared = {
+        alias.name: node.module
+        for node in stub.body
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+    }
     assert sorted(declared) == tt.__all__
     for name, module in declared.items():
         assert getattr(tt, name) is getattr(sys.modules[module], name)
@@ -21,7 +26,8 @@ def test_importing_does_no_io_and_a_call_needs_no_heavy_module():
     program = """
 import sys
 seen = []
-sys.addaudithook(lambda event, args: seen.append(event) if event.startswith(("socket.", "subprocess.", "sqlite3.")) else None)
+watched = ("socket.", "subprocess.", "sqlite3.")
+sys.addaudithook(lambda event, args: event.startswith(watched) and seen.append(event))
 import trimtab as tt
 assert not [name for name in sys.modules if name.startswith("trimtab.")]
 tt.Client(env={}).plan("gpt-4.1", "hello")
@@ -47,7 +53,12 @@ assert not seen and "asyncio" not in sys.modules, seen
 )
 def test_errors_survive_pickling(error):
     copy = pickle.loads(pickle.dumps(error))
-    assert (type(copy), str(copy), copy.code, vars(copy)) == (type(error), str(error), error.code, vars(error))
+    assert (type(copy), str(copy), copy.code, vars(copy)) == (
+        type(error),
+        str(error),
+        error.code,
+        vars(error),
+    )
 
 
 def test_messages_survive_saving():

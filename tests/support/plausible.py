@@ -7,7 +7,11 @@ from tests.support.replies import dialect_of, reply
 from trimtab import HttpResponse
 from trimtab.testing.canned import CannedTransport
 
-FORMATS = {"date": "2027-01-02", "date-time": "2027-01-02T03:04:05Z", "uuid": "0" * 8 + "-0000" * 3 + "-" + "0" * 12}
+FORMATS = {
+    "date": "2027-01-02",
+    "date-time": "2027-01-02T03:04:05Z",
+    "uuid": "0" * 8 + "-0000" * 3 + "-" + "0" * 12,
+}
 
 
 def example(schema):
@@ -41,7 +45,9 @@ class Plausible(CannedTransport):
     def send(self, request, timeout):
         if (dialect := dialect_of(request.url)) is None:
             if request.url.partition("?")[0].endswith("/models") and "openrouter" not in request.url:
-                return HttpResponse(200, {}, b'{"data": [{"id": "example"}], "models": [{"name": "example"}]}')
+                return HttpResponse(
+                    200, {}, b'{"data": [{"id": "example"}], "models": [{"name": "example"}]}'
+                )
             return HttpResponse(404, {}, b"{}")
         body = json.loads(request.body)
         tools = found(body.get("tools"), "parameters", "input_schema", "parametersJsonSchema")
@@ -51,4 +57,6 @@ class Plausible(CannedTransport):
         turn = {"text": json.dumps(example(schemas[0])) if schemas else "An example reply."}
         stream = bool(body.get("stream")) or "streamGenerate" in request.url
         content = reply(dialect, stream=stream, **({"calls": made} if made and not turns_in(body) else turn))
-        return HttpResponse(200, {"content-type": "text/event-stream" if stream else "application/json"}, content)
+        return HttpResponse(
+            200, {"content-type": "text/event-stream" if stream else "application/json"}, content
+        )

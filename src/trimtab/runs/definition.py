@@ -13,6 +13,7 @@ from trimtab.client import Client
 from trimtab.client.steps import Prepared, Setup
 from trimtab.core.errors import RunConflictError
 from trimtab.core.request import FunctionTool, JsonSchema, Settings
+from trimtab.fit import ModelCapabilities
 from trimtab.runs import log
 from trimtab.runs.limits import Limits
 from trimtab.runs.policy import Policy
@@ -83,9 +84,17 @@ def setup_in_force(fresh: Setup, state: State) -> Setup:
     logged = msgspec.json.decode(state.config.setup, type=Setup)
     if len(logged.targets) != len(fresh.targets):
         return fresh
-    pairs = zip(logged.targets, fresh.targets, strict=True)
+    pairs = list(zip(logged.targets, fresh.targets, strict=True))
+    if any(_knows_more(new.capabilities, old.capabilities) for old, new in pairs):
+        return fresh
     refreshed = tuple(replace(old, capabilities=new.capabilities) for old, new in pairs)
     return logged if _same(replace(logged, targets=refreshed), fresh) else fresh
+
+
+def _knows_more(new: ModelCapabilities, old: ModelCapabilities) -> bool:
+    """The run began while the model's metadata could not be had."""
+    learnt_window = old.context_window is None and new.context_window is not None
+    return (old.source == "unknown" and new.source != "unknown") or (old.cuts_prompt and learnt_window)
 
 
 def check_name(agent: Definition, run_id: str, stored: str) -> None:
