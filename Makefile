@@ -33,6 +33,13 @@ test-browser: $(VENV)/.dev
 soak: $(VENV)/.dev
 	$(BIN)/python -m scripts.soak
 
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks
+
+bench-cluster: $(VENV)/.dev
+	scripts/install_cluster.sh
+	$(BIN)/python -m benchmarks.cluster
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Trimtab needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
 	@$(PYTHON) -m venv $(VENV)
