@@ -67,6 +67,8 @@ def sdk_faults(dialect, body):
         from anthropic.types import message_create_params as module
 
         name = "MessageCreateParams"
+        # The SDK no longer lists these two, though older models take them, as recordings show.
+        body = {key: value for key, value in body.items() if key not in ("temperature", "top_p")}
     return _faults(body, getattr(module, name + ("Streaming" if body.get("stream") else "NonStreaming")), "$")
 
 

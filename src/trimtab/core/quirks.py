@@ -41,9 +41,9 @@ class Quirks(Struct, frozen=True, kw_only=True):
     """On Responses, `system` means the `instructions` field."""
     reasoning_style: Literal["native", "object", "switch", "off_switch"] = "native"
     """`object` is OpenRouter's. `switch` adds `thinking.type` to any level, `off_switch` only to off."""
-    reasoning_replay: Literal["never", "as_received", "required"] = "as_received"
-    """Whether Chat reasoning text goes back. `required` adds an empty one to turns that have none."""
-    call_ids: Literal["portable", "nine_characters"] = "portable"
+    reasoning_replay: Literal["never", "as_received", "reasoning_content", "required"] = "as_received"
+    """The field in which Chat reasoning goes back. `required` is `reasoning_content`, on every turn."""
+    call_ids: Literal["portable", "nine_characters", "unsent"] = "portable"
     """The form given to call ids that the server did not write itself."""
     object_arguments: bool = False
     """True where a past call's arguments must be a JSON object, though the dialect carries text."""

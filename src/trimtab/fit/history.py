@@ -29,25 +29,23 @@ class _Note(Struct, frozen=True, eq=False):
 
     calls: list[str] = []
     results: list[str] = []
-    own: bool = False
-    """Nothing here came from elsewhere, so it can go as it stands."""
+    keeps_ids: bool = False
+    """The model wrote these ids itself, or will never be sent them."""
     valid_ids: bool = True
     translated: Message | None = None
     author: str | None = None
     """Set if the translation left out reasoning or data: the model that wrote it."""
 
 
-_PLAIN = _Note(own=True)
+_PLAIN = _Note()
 
 
 def fit_history(
     messages: Sequence[Message], *, provider: str, model: str, dialect: Dialect, quirks: Quirks
 ) -> tuple[Sequence[Message], tuple[Adjustment, ...]]:
     key = sys.intern(f"history {dialect} {provider} {model} {quirks.call_ids}")
-    notes = [
-        message.__dict__.get(key) or _note(message, key, Origin(provider, model, dialect), quirks)
-        for message in messages
-    ]
+    target = Origin(provider, model, dialect)
+    notes = [message.__dict__.get(key) or _note(message, key, target, quirks) for message in messages]
     if notes.count(_PLAIN) == len(notes) or _check(notes):
         return messages, ()
     return _translate(messages, notes, f"{provider}:{model}")
@@ -87,14 +85,15 @@ def _note_on_turn(turn: Message, target: Origin, quirks: Quirks) -> _Note:
         and (origin.provider, origin.dialect) == (target.provider, target.dialect)
         and same_model(origin.model, target.model)
     ):
-        return _Note(calls, own=True) if calls else _PLAIN
-    valid_ids = all(re.fullmatch(_ID_GRAMMAR[quirks.call_ids], id) for id in calls)
+        return _Note(calls, keeps_ids=True) if calls else _PLAIN
+    keeps_ids = quirks.call_ids == "unsent"
+    valid_ids = keeps_ids or all(re.fullmatch(_ID_GRAMMAR[quirks.call_ids], id) for id in calls)
     portable = tuple([part for part in turn.parts if isinstance(part, Text | ToolCall)])
     if origin is None and len(portable) == len(turn.parts):
-        return _Note(calls, valid_ids=valid_ids)
+        return _Note(calls, [], keeps_ids, valid_ids)
     lost = len(portable) < len(turn.parts) or (sealed is not None and sealed.opaque)
     author = f"{origin.provider}:{origin.model}" if origin else "no known model"
-    return _Note(calls, [], False, valid_ids, Message("assistant", portable), author if lost else None)
+    return _Note(calls, [], keeps_ids, valid_ids, Message("assistant", portable), author if lost else None)
 
 
 def _check(notes: list[_Note]) -> bool:
@@ -110,10 +109,10 @@ def _check(notes: list[_Note]) -> bool:
         if results != calls:
             _check_coverage(calls, results)
         calls, results = note.calls, []
-        if not note.own:
+        if note.translated or not note.valid_ids:
+            as_it_stands = False
+        if calls and not note.keeps_ids:
             foreign_ids += calls
-            if note.translated or not note.valid_ids:
-                as_it_stands = False
     return as_it_stands and len(set(foreign_ids)) == len(foreign_ids)
 
 
@@ -145,10 +144,10 @@ def _translate(
     for position, (message, note) in enumerate(zip(messages, notes, strict=True)):
         if not note.results:
             # Servers reuse ids from turn to turn, but Anthropic wants each to be unique.
-            unfit = [] if note.own else [id for id in note.calls if id in seen or not note.valid_ids]
+            unfit = [] if note.keeps_ids else [id for id in note.calls if id in seen or not note.valid_ids]
             renamed = {id: _new_id(id, position) for id in unfit}
             changes += renamed.items()
-            seen.update(() if note.own else note.calls)
+            seen.update(() if note.keeps_ids else note.calls)
         message = note.translated or message
         fitted.append(_with_ids(message, renamed) if renamed else message)
 

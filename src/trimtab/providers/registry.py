@@ -62,12 +62,15 @@ _ANTHROPIC = Quirks(
     cache_marks="",
     signed_thinking=True,
 )
-_GEMINI = Quirks(schema_subset="gemini", strict_tools=False)
+_GEMINI = Quirks(schema_subset="gemini", strict_tools=False, call_ids="unsent")
 _CHAT = Quirks(unsupported=("reasoning_budget",))
 _NEWER_CHAT = replace(_CHAT, output_cap_field="max_completion_tokens")
 # These servers parse past arguments for a chat template, and enforce a schema without showing it.
 _SELF_HOSTED = replace(
     _CHAT, schema_with_tools=False, schema_is_shown=False, strict_tools=False, object_arguments=True
+)
+_OPEN_MODEL_HOST = replace(
+    _NEWER_CHAT, schema_with_tools=False, schema_is_shown=False, reasoning_replay="reasoning_content"
 )
 _LLAMACPP = replace(_SELF_HOSTED, tool_choices=("auto",), metadata="llamacpp")
 
@@ -372,7 +375,7 @@ _ROWS = (
         "https://api.together.ai/v1",
         "TOGETHER_API_KEY",
         console="https://api.together.ai/settings/api-keys",
-        quirks=replace(_NEWER_CHAT, schema_with_tools=False, schema_is_shown=False),
+        quirks=_OPEN_MODEL_HOST,
         checked="recorded traffic",
     ),
     _preset(
@@ -381,7 +384,7 @@ _ROWS = (
         "https://api.fireworks.ai/inference/v1",
         "FIREWORKS_API_KEY",
         console="https://fireworks.ai",
-        quirks=replace(_NEWER_CHAT, schema_with_tools=False, schema_is_shown=False),
+        quirks=_OPEN_MODEL_HOST,
     ),
     _preset(
         "cerebras",

@@ -152,7 +152,11 @@ class ChatEnvelope(Envelope):
         if not field or self.quirks.reasoning_replay == "never":
             return {}
         if field != "content":
-            return {field: turn.reasoning}
+            return {
+                field
+                if self.quirks.reasoning_replay == "as_received"
+                else "reasoning_content": turn.reasoning
+            }
         thinking = {"type": "thinking", "thinking": [{"type": "text", "text": turn.reasoning}]}
         return {"content": [thinking, {"type": "text", "text": turn.text}] if turn.text else [thinking]}
 

@@ -38,15 +38,6 @@ class _Delta(Struct, gc=False):
     extra_content: Any = None
 
 
-class _Choice(Struct, gc=False):
-    index: int | None = None
-    delta: _Delta | None = None
-    finish_reason: str | None = None
-    message: _Delta | None = None
-    native_finish_reason: str | None = None
-    error: Any = None
-
-
 class _Details(Struct, frozen=True, gc=False):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
@@ -71,6 +62,16 @@ class _Usage(Struct, gc=False):
     cost_details: Any = None
     is_byok: Any = None
     cost_in_usd_ticks: Any = None
+
+
+class _Choice(Struct, gc=False):
+    index: int | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+    message: _Delta | None = None
+    native_finish_reason: str | None = None
+    error: Any = None
+    usage: _Usage | None = None
 
 
 class _Groq(Struct, gc=False):
@@ -146,13 +147,12 @@ class ChatDecoder(StreamDecoder):
             self.id, self.model = str(event.id or ""), event.model or self.model
         if event.usage:
             self._counts = event.usage
-        elif event.x_groq:
-            self._counts = event.x_groq.usage or self._counts
-        if event.error or not event.choices:
+        choices = event.choices
+        if not choices or event.error:
             if event.error or event.detail or event.message:
                 raise Reported
             return
-        for choice in event.choices:
+        for choice in choices:
             if choice.index:
                 continue
             if delta := choice.delta:
@@ -172,9 +172,11 @@ class ChatDecoder(StreamDecoder):
                 if delta.extra_content:
                     self._extra = delta.extra_content
             if choice.finish_reason or choice.error:
-                self._take_ending(choice)
+                self._take_ending(choice, event)
 
-    def _take_ending(self, choice: _Choice) -> None:
+    def _take_ending(self, choice: _Choice, event: _Chunk) -> None:
+        # Moonshot and Groq each have a place of their own for the usage.
+        self._counts = event.usage or choice.usage or (event.x_groq or _Groq()).usage or self._counts
         if choice.error:
             raise Reported(msgspec.json.encode({"error": choice.error}))
         # Some gateways close every stream with a plain stop, even after another reason.

@@ -56,7 +56,7 @@ class Envelope(ABC):
         self.stream = stream
         self._origin = Origin(provider, request.model, self.dialect)
         # Names a message's encoded form in its __dict__, by all that the form depends on.
-        self._key = sys.intern(f"wire {self.dialect} {provider} {hash(quirks)}")
+        self._key = sys.intern(f"wire {self.dialect} {provider} {hash(_encode(quirks))}")
         self._answers_key = sys.intern(f"{self._key} answers")
         fields = self._with_extra(present(self.fields()))
         opening = dump({**fields, self.history_field: []}).removesuffix(b"]}")
@@ -103,14 +103,17 @@ class Envelope(ABC):
         results: list[Part] = []
         turn = _NO_TURN
         for message in messages:
-            if message.role == "tool":
-                results += message.parts
-                continue
+            piece = message.__dict__.get(key)
+            if piece is None:
+                if message.role == "tool":
+                    results += message.parts
+                    continue
+                piece = message.__dict__[key] = _items(self._message(message))
             if results:
                 pieces.append(self._answers(turn, results))
                 results = []
             turn = message
-            if piece := message.__dict__.get(key) or self._piece(message):
+            if piece:
                 pieces.append(piece)
         if results:
             pieces.append(self._answers(turn, results))
@@ -120,18 +123,20 @@ class Envelope(ABC):
         pieces[-1:] = memoryview(pieces[-1])[:-1], b"]}"
         return b"".join(pieces)
 
-    def _piece(self, message: Message) -> bytes:
+    def _message(self, message: Message) -> list[Json]:
+        role = message.role
         parts: Any = message.parts
-        self._check_parts(message.role, parts)
-        if message.role == "user":
-            items = self.user(parts)
-        else:
-            blocks = blocks_of(message) if self.wrote(message) else None
-            if blocks is None and Attachment in map(type, parts):
-                raise self.refuse("An assistant turn cannot hold an attachment. Put it in a user message.")
-            items = self.assistant(message, blocks)
-        piece = message.__dict__[self._key] = _items(items)
-        return piece
+        self._check_parts(role, parts)
+        if role == "user":
+            return self.user(parts)
+        blocks = blocks_of(message) if message.origin and self.wrote(message) else None
+        if blocks is None:
+            for part in parts:
+                if type(part) is Attachment:
+                    raise self.refuse(
+                        "An assistant turn cannot hold an attachment. Put it in a user message."
+                    )
+        return self.assistant(message, blocks)
 
     def _answers(self, turn: Message, results: list[Any]) -> bytes:
         """Results are encoded as a group, however they were listed, and kept on the turn they answer."""
@@ -147,23 +152,23 @@ class Envelope(ABC):
                 "Put each result straight after the assistant turn that made its call."
             )
         ordered = sorted(results, key=lambda result: calls[result.call_id][0])
-        inside, after = self._split_media(ordered)
-        items = self.results(turn, [(calls[result.call_id][1], result) for result in inside])
+        answers, after = self._split_media([(calls[result.call_id][1], result) for result in ordered])
+        items = self.results(turn, answers)
         piece = _items(items + self.user(after) if after else items)
         turn.__dict__[self._answers_key] = results, piece
         return piece
 
-    def _split_media(self, results: list[ToolResult]) -> tuple[list[ToolResult], list[Content]]:
+    def _split_media(self, answers: list[Answer]) -> tuple[list[Answer], list[Content]]:
         """Where a result cannot hold an attachment, the model sees it in a user message just after."""
         inside = []
         after: list[Content] = []
         taken = self.quirks.result_media
-        for result in results:
+        for call, result in answers:
             if moved := [a for a in result.attachments if not a.media_type.startswith(taken)]:
-                after += Text(f"Attached to the result of tool call {result.call_id}:"), *moved
+                after += Text(f"Attached to the result of {call.name} (call {call.id}):"), *moved
                 kept = tuple(a for a in result.attachments if a.media_type.startswith(taken))
                 result = msgspec.structs.replace(result, attachments=kept)
-            inside.append(result)
+            inside.append((call, result))
         return inside, after
 
     def _check_parts(self, role: str, parts: Sequence[Part]) -> None:

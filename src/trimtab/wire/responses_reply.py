@@ -54,6 +54,7 @@ class _Event(Struct, gc=False):
 
 
 class _OpenItem(Struct):
+    kind: str
     item: Block
     pieces: list[str]
     """The deltas shown so far."""
@@ -83,6 +84,7 @@ class ResponsesDecoder(StreamDecoder):
 
     _counts: _Usage | None = None
     _calls = 0
+    _whole = False
 
     def __init__(self, origin: Origin, request: Request, quirks: Quirks) -> None:
         super().__init__(origin, request, quirks)
@@ -90,6 +92,7 @@ class ResponsesDecoder(StreamDecoder):
         self._open: dict[int | str | None, _OpenItem] = {}
 
     def take_whole(self, body: _Response) -> None:
+        self._whole = True
         self._take_response(body)
         if body.status is None:
             raise BadReply("it holds no response")
@@ -99,14 +102,23 @@ class ResponsesDecoder(StreamDecoder):
         self._counts = response.usage
         details = response.incomplete_details
         self.reason = (details and details.reason) or response.status
-        # The last event repeats the items, but may leave some out, or encrypt their reasoning anew.
-        output = response.output or ()
-        if len(output) > sum([opened.finished for opened in self._items]) and len(output) >= len(self._items):
-            for position, item in enumerate(output):
-                streamed = self._items[position] if position < len(self._items) else self._add(item)
-                self._finish(streamed, item)
+        if response.output and len(response.output) >= len(self._items):
+            self._take_output(response.output)
         if response.error or response.detail:
             raise Reported
+
+    def _take_output(self, output: list[Block]) -> None:
+        """The last event repeats the items, with their reasoning encrypted anew. It only fills gaps."""
+        streamed: dict[str, list[_OpenItem]] = {}
+        for opened in reversed(self._items):
+            streamed.setdefault(opened.kind, []).append(opened)
+        items = []
+        for item in output:
+            alike = streamed.get(member(item, "type", str))
+            items.append(alike.pop() if alike else self._add(item))
+            if not items[-1].finished:
+                self._finish(items[-1], item)
+        self._items = items
 
     def take_event(self, event: _Event) -> None:
         # llama.cpp gives no index, and Copilot changes the id from event to event.
@@ -116,9 +128,9 @@ class ResponsesDecoder(StreamDecoder):
             if type(text) is not str:
                 raise BadReply(f"the delta of a {event.type} event is not text")
             opened = self._open.get(key)
-            if opened is None or opened.item.get("type") != kind:
+            if opened is None or opened.kind != kind:
                 opened = self._open[key] = self._unannounced(kind)
-            self._show(opened, kind, text)
+            self._show(opened, text)
         elif event.item is not None and event.type in (
             "response.output_item.added",
             "response.output_item.done",
@@ -127,8 +139,8 @@ class ResponsesDecoder(StreamDecoder):
                 member(event.item, "id", str) or None if key is None else key, event.item, event.type
             )
         elif event.type == "response.reasoning_summary_part.added":
-            if (opened := self._open.get(key)) and opened.pieces:
-                self._show(opened, "reasoning", "\n\n")
+            if (opened := self._open.get(key)) and opened.kind == "reasoning" and opened.pieces:
+                self._show(opened, "\n\n")
         elif event.type == "error" or event.error:
             raise Reported
         elif event.response and event.type in _LAST_EVENTS:
@@ -141,11 +153,7 @@ class ResponsesDecoder(StreamDecoder):
 
     def _unannounced(self, kind: str) -> _OpenItem:
         last = self._items[-1] if self._items else None
-        return (
-            last
-            if last and not last.finished and last.item.get("type") == kind
-            else self._add({"type": kind})
-        )
+        return last if last and not last.finished and last.kind == kind else self._add({"type": kind})
 
     def _take_item(self, key: int | str | None, item: Block, event: str) -> None:
         if event.endswith("added"):
@@ -153,13 +161,13 @@ class ResponsesDecoder(StreamDecoder):
             return
         opened = self._open.pop(key, None)
         last = self._items[-1] if self._items else None
-        if opened is None and last and not last.finished and last.item.get("type") == item.get("type"):
+        if opened is None and last and not last.finished and last.kind == item.get("type"):
             opened = last
         self._finish(opened or self._add(item), item)
 
     def _add(self, item: Block) -> _OpenItem:
-        opened = _OpenItem(item, [])
-        if member(item, "type", str) == "function_call":
+        opened = _OpenItem(member(item, "type", str), item, [])
+        if opened.kind == "function_call":
             id = member(item, "call_id", str) or self.mint_id(self._calls)
             opened.call = ToolCallDelta(self._calls, id, member(item, "name", str), "")
             self._calls += 1
@@ -167,33 +175,32 @@ class ResponsesDecoder(StreamDecoder):
         self._items.append(opened)
         return opened
 
-    def _show(self, opened: _OpenItem, kind: str, text: str) -> None:
+    def _show(self, opened: _OpenItem, text: str) -> None:
         if not text:
             return
         opened.pieces.append(text)
         if call := opened.call:
             self.deltas.append(ToolCallDelta(call.index, call.id, call.name, text))
         else:
-            self.deltas.append(TextDelta(text) if kind == "message" else ReasoningDelta(text))
+            self.deltas.append(TextDelta(text) if opened.kind == "message" else ReasoningDelta(text))
 
     def _finish(self, opened: _OpenItem, item: Block) -> None:
+        kind = opened.kind = member(item, "type", str)
         opened.item, opened.finished = item, True
-        if opened.pieces:
+        if opened.pieces or self._whole:
             return
-        kind = member(item, "type", str)
         if kind == "function_call":
-            self._show(opened, kind, member(item, "arguments", str))
+            self._show(opened, member(item, "arguments", str))
         elif kind in ("message", "reasoning"):
             entries = member(item, "summary", list) + member(item, "content", list)
             texts = filter(None, [member(entry, "text", str) for entry in entries])
-            self._show(opened, kind, ("" if kind == "message" else "\n\n").join(texts))
+            self._show(opened, ("" if kind == "message" else "\n\n").join(texts))
 
     def turn(self) -> Turn:
         parts: list[Part] = []
         blocks = []
         for position, opened in enumerate(self._items):
-            item = present(opened.item)
-            kind = member(item, "type", str)
+            kind, item = opened.kind, present(opened.item)
             streamed = None if opened.finished else "".join(opened.pieces)
             if kind == "function_call":
                 id = member(item, "call_id", str) or (

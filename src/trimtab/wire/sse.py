@@ -5,7 +5,7 @@ import re
 from trimtab.wire import limits
 
 # From an event's first data line to its last line. In a bytes pattern a dot stops at LF alone.
-_EVENT = re.compile(rb"\ndata: ?(.*(?:\n.+)*)")
+_EVENT = re.compile(rb"\ndata: ?(.*(?:\n.+)*+)")
 _LF, _CR = b"\n\r"
 
 
