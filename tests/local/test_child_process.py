@@ -96,7 +96,7 @@ def test_the_child_wants_its_key_and_comes_back_after_a_crash(path):
 
 def test_a_long_prompt_is_refused_and_not_cut(path):
     with pytest.raises(ContextOverflowError):
-        Client().complete(f"local:{path}", "x" * 20_000, **SHORT)
+        Client().complete(f"local:{path}", "x" * 1000, **SHORT)
 
 
 def test_a_relative_path_follows_the_working_folder(path, tmp_path, monkeypatch):

@@ -1,10 +1,9 @@
 """The `local` provider. Binding starts nothing; the first call does."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from trimtab import wire
-from trimtab.core.errors import ModelError
 from trimtab.core.lm import AsyncReply, Endpoint, Reply
 from trimtab.core.messages import Message
 from trimtab.core.request import Deadlines, Request
@@ -12,7 +11,6 @@ from trimtab.core.response import Response
 from trimtab.core.routes import ModelInfo
 from trimtab.local import server
 from trimtab.providers.lm import ProviderLM
-from trimtab.transport.protocol import HttpResponse
 
 
 class LocalLM(ProviderLM):
@@ -35,21 +33,6 @@ class LocalLM(ProviderLM):
     def list_models(self, *, timeout: float = 30) -> list[ModelInfo]:
         """There is no list: any GGUF file or repository will do."""
         return []
-
-    def fetch(
-        self,
-        method: Literal["GET", "POST"],
-        url_or_path: str,
-        body: bytes = b"",
-        *,
-        timeout: float,
-        key_required: bool = False,
-        model: str | None = None,
-    ) -> HttpResponse:
-        running = server.running(model) if model else None
-        if running is None:
-            raise ModelError(f"local:{model} starts at its first call.", kind="unreachable", provider="local")
-        return self.served_by(running).fetch(method, url_or_path, body, timeout=timeout)
 
 
 class LocalEndpoint:

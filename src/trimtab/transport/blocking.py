@@ -105,8 +105,8 @@ class Lane(Transfer):
         if self._added:
             self._added = False
             self._multi.remove_handle(self.curl)
+        self.clear()
         if self.done and not self.error and len(_idle) < MAX_IDLE_LANES:
-            self.clear()
             _idle.append(self)
         else:
             # Closing also sends an HTTP/2 cancellation that would otherwise wait for the lane's next use.

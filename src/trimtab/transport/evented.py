@@ -159,8 +159,8 @@ class Pool(forking.Owner):
             self._finish(job.curl)
             if not self.loop.is_closed():
                 self._alarm.ring_by(0)  # Another transfer may have been waiting on this one's connection.
+        job.clear()
         if reusable:
-            job.clear()
             self._idle.append(job)
         else:
             job.curl.close()

@@ -130,7 +130,7 @@ class Transfer(forking.Owner):
         self._url = url
 
     def clear(self) -> None:
-        """Let go of both bodies, so that an idle handle is small."""
+        """Let go of both bodies, which an idle handle or a kept error would otherwise hold."""
         self.curl.setopt(pycurl.POSTFIELDS, b"")
         self.chunks.clear()
         self._lines.clear()
@@ -183,6 +183,7 @@ class Transfer(forking.Owner):
         return rules.timed_out(self.origin, seconds, self.delivery)
 
     def fail(self, code: int, detail: str) -> None:
+        detail = "".join(filter(str.isprintable, detail))  # It may quote the server.
         self.error = self._explain(code, detail.rstrip(". ") or f"libcurl error {code}")
 
     def _explain(self, code: int, detail: str) -> ModelError:
