@@ -40,9 +40,9 @@ def is_stream(exchange):
     return not exchange["response"]["body"].lstrip().startswith("{")
 
 
-def outcome(call):
+def outcome(call, *arguments):
     try:
-        return call()
+        return call(*arguments)
     except ModelError as error:
         return error
 

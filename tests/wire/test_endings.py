@@ -181,3 +181,18 @@ def test_a_reported_cost_is_exact_and_includes_the_hosts_own_bill():
     )
     assert cost("xai", cost_in_usd_ticks=1176500) == Decimal("0.00011765")
     assert cost("openrouter") is cost("groq", cost=1) is None
+
+
+def test_a_server_that_calls_a_capped_reply_completed():
+    body = reply("responses", text="Once", usage=(3, 20))
+    assert decode("responses", body, max_output_tokens=20).finish_reason == "length"
+    assert decode("responses", body, max_output_tokens=21).finish_reason == "stop"
+
+
+def test_a_stop_for_a_server_tool_does_not_end_a_gemini_stream():
+    def chunk(part, reason=None):
+        return {"candidates": [{"content": {"parts": [part]}, "finishReason": reason}]}
+
+    waiting, more = chunk({"executableCode": {"code": "1"}}, "STOP"), chunk({"text": "It is"})
+    assert failure("gemini", sse(waiting)).kind == failure("gemini", sse(waiting, more)).kind == "unreachable"
+    assert decode("gemini", sse(waiting, more, chunk({"text": " 1"}, "STOP"))).text == "It is 1"

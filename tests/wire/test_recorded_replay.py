@@ -74,9 +74,8 @@ def test_every_opaque_string_goes_back(dialect):
     for label, row, exchange in exchanges(dialect):
         expect = exchange["expect"]
         if expect.get("opaque") and (body := sent_back(row, exchange)):
-            if dialect == "responses" and not (
-                expect["text"] or expect["tool_calls"] or expect["other_items"]
-            ):
+            said = expect["text"] or expect["tool_calls"] or expect.get("other_items")
+            if dialect in ("chat", "responses") and not said:
                 continue  # Reasoning that nothing followed is refused.
             text = json.dumps(body)
             choices = [expect["opaque"], expect.get("opaque_alt") or expect["opaque"]]

@@ -18,7 +18,7 @@ def test_text_calls_usage_and_errors(dialect):
         response, expect = exchange["response"], exchange["expect"]
         body = response["body"].encode()
         if response["status"] == 200:
-            got = outcome(lambda: bind(row).decode(body))  # noqa: B023
+            got = outcome(bind(row).decode, body)
         else:
             got = classify(response["status"], response["headers"], body, provider=row.name)
         assert disagreement(got, expect) is None, label

@@ -132,7 +132,9 @@ def test_streamed_reasoning_details_go_back_whole():
     fragments = [{"text": "H", "signature": ""}, {"text": "m"}, {"signature": "S"}]
     details = [{"type": "reasoning.text", "index": 0, **fragment} for fragment in fragments]
     events = [{"choices": [{"delta": {"reasoning_details": [detail]}}]} for detail in details]
-    turn = turn_from("openrouter", sse(*events, {"choices": [{"finish_reason": "stop"}]}))
+    turn = turn_from(
+        "openrouter", sse(*events, {"choices": [{"delta": {"content": "So"}, "finish_reason": "stop"}]})
+    )
     sent = body_of("openrouter", [turn])["messages"][0]["reasoning_details"]
     assert sent == [{"type": "reasoning.text", "index": 0, "text": "Hm", "signature": "S"}]
 

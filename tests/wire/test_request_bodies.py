@@ -170,3 +170,9 @@ def test_a_text_file_is_sent_as_text(dialect):
 def test_a_model_id_cannot_change_the_url():
     assert bind("gemini", "../x?key=1#é").path == "/models/..%2Fx%3Fkey%3D1%23%C3%A9:generateContent"
     assert bind("gemini", "models/g-1", stream=True).path == "/models/g-1:streamGenerateContent?alt=sse"
+
+
+@each_dialect
+def test_a_turn_that_says_nothing_is_left_out(dialect):
+    first, second = Message.user("Hi"), Message.user("Well?")
+    assert body_of(dialect, [first, Message("assistant", ()), second]) == body_of(dialect, [first, second])

@@ -43,6 +43,8 @@ _PLAIN = _Note()
 def fit_history(
     messages: Sequence[Message], *, provider: str, model: str, dialect: Dialect, quirks: Quirks
 ) -> tuple[Sequence[Message], tuple[Adjustment, ...]]:
+    if len(messages) == 1 and messages[0].role == "user":
+        return messages, ()
     key = sys.intern(f"history {dialect} {provider} {model} {quirks.call_ids}")
     target = Origin(provider, model, dialect)
     notes = [message.__dict__.get(key) or _note(message, key, target, quirks) for message in messages]

@@ -124,7 +124,9 @@ class ChatEnvelope(Envelope):
     def assistant(self, turn: Message, blocks: list[Block] | None) -> list[Json]:
         kept = blocks[0] if blocks else {}
         text, calls = turn.text, turn.tool_calls
-        message: Json = {"role": "assistant", "content": text if text or not calls else None}
+        if not (text or calls or "refusal" in kept):
+            return []  # Several servers refuse a turn that says nothing.
+        message: Json = {"role": "assistant", "content": text or (None if calls else "")}
         if calls:
             extras = kept.get("calls") or [None] * len(calls)
             message["tool_calls"] = [

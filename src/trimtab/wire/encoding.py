@@ -228,8 +228,9 @@ class Envelope(ABC):
 
 
 def declaration(tool: FunctionTool, schema_field: str) -> Json:
-    # A null description is a 400 at several providers.
-    return present({"name": tool.name, "description": tool.description, schema_field: tool.parameters})
+    if tool.description is None:  # A null is a 400 at several providers.
+        return {"name": tool.name, schema_field: tool.parameters}
+    return {"name": tool.name, "description": tool.description, schema_field: tool.parameters}
 
 
 def url_of(attachment: Attachment) -> str:

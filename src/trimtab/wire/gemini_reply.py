@@ -99,8 +99,11 @@ class GeminiDecoder(StreamDecoder):
             if candidate.index:
                 continue
             if candidate.content and candidate.content.parts:
+                shown = len(self.deltas)
                 for part in candidate.content.parts:
                     self._take_part(part)
+                if self.reason == "STOP" and len(self.deltas) > shown:
+                    self.reason = None  # It went on, so it has to stop again.
             if candidate.finish_reason:
                 self.reason, self.explanation = candidate.finish_reason, candidate.finish_message
             break
@@ -146,6 +149,9 @@ class GeminiDecoder(StreamDecoder):
         self._parts.append((block | {"functionCall": {"id": id} if id else {}}, call))
 
     def complete(self) -> bool:
+        if self.reason == "STOP" and not self.done and self._parts:
+            # A stream also says STOP where it waits for one of the server's own tools.
+            return self._parts[-1][0].keys().isdisjoint(("executableCode", "toolCall"))
         return self.reason is not None
 
     def ending(self, usage: Usage) -> Ending | None:

@@ -10,7 +10,7 @@ from trimtab.core.messages import Origin, Part, Reasoning, Text, ToolCall
 from trimtab.core.quirks import Quirks
 from trimtab.core.request import Request
 from trimtab.core.response import Refusal, Usage
-from trimtab.wire.decoding import Reported, StreamDecoder, Turn, known
+from trimtab.wire.decoding import Ending, Reported, StreamDecoder, Turn, known
 from trimtab.wire.limits import BadReply, member
 from trimtab.wire.replay import Block, present
 
@@ -195,6 +195,12 @@ class ResponsesDecoder(StreamDecoder):
             entries = member(item, "summary", list) + member(item, "content", list)
             texts = filter(None, [member(entry, "text", str) for entry in entries])
             self._show(opened, ("" if kind == "message" else "\n\n").join(texts))
+
+    def ending(self, usage: Usage) -> Ending | None:
+        # llama.cpp and Ollama say `completed` even of a reply that the cap cut.
+        cap = self.request.max_output_tokens
+        capped = self.reason == "completed" and cap is not None and usage.output_tokens == cap
+        return "length" if capped else super().ending(usage)
 
     def turn(self) -> Turn:
         parts: list[Part] = []
