@@ -1,0 +1,210 @@
+"""`trimtab run` and `trimtab runs resume`: drive an agent, and ask whoever is there for approvals."""
+
+from __future__ import annotations
+
+import inspect
+import shlex
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from typing import Any
+
+import click
+
+from trimtab.cli import agents, completion, options, output, prompts, standing
+from trimtab.cli.errors import Exit, message
+from trimtab.core.errors import ConfigurationError, StaleDecisionError
+from trimtab.core.events import TextDelta
+from trimtab.core.messages import Message
+from trimtab.runs import events
+from trimtab.runs.agent import Agent
+from trimtab.runs.opening import new_id
+from trimtab.runs.policy import Call
+from trimtab.runs.run import Run
+from trimtab.runs.streams import RunStream
+
+_BRIEF = 200
+
+_driving = options.several(
+    options.model("Use this model in place of the agent's."),
+    click.option("--context", metavar="MODULE:FUNCTION", help="Makes the context that tools receive."),
+    click.option("--no-input", is_flag=True, help="Suspend for approvals, even on a terminal."),
+    options.store,
+    options.connection,
+    options.quiet,
+    options.as_json,
+)
+
+
+@click.command(short_help="Run an agent, and ask for its approvals.")
+@click.argument("spec", metavar="MODULE:AGENT", type=click.Path(readable=False))
+@prompts.arguments
+@click.option("--id", help="Name the run. The same id and prompt is the same run, never started twice.")
+@_driving
+def run(spec: str, id: str | None, **given: Any) -> Exit:
+    """Run an agent until it answers. Only the answer goes to standard output.
+
+    On a terminal you are asked about each call that needs approval. Otherwise the run is suspended, with
+    exit code 3 and the commands that go on with it.
+
+    \b
+      trimtab run shop:agent 'Refund order A1'
+      trimtab run agents/shop.py:agent --id ticket-7 --json < ticket.txt
+    """
+    prompt = prompts.read_prompt(given["words"], given["attach"])
+    return _drive(spec, new_id() if id is None else id, prompt, given)
+
+
+@click.command(short_help="Drive a run on, or try a failed one again.")
+@click.argument("spec", metavar="MODULE:AGENT", type=click.Path(readable=False))
+@click.argument("id", metavar="RUN", shell_complete=completion.run_ids)
+@_driving
+def resume(spec: str, id: str, **given: Any) -> Exit:
+    """Drive RUN on after a decision or a crash, or try it again after a failure.
+
+    \b
+      trimtab runs resume shop:agent ticket-7
+      trimtab runs resume shop:agent ticket-7 -m anthropic:claude-sonnet-4-5
+    """
+    return _drive(spec, id, None, given)
+
+
+def _drive(spec: str, id: str, prompt: Message | None, given: options.Options) -> Exit:
+    # What the agent's own code prints must not mix with the answer.
+    with redirect_stdout(sys.stderr):
+        agent = agents.load_agent(spec, given["store"])
+        agents.connect([agent], given)
+        driver = _Driver(agent, id, given)
+        again = standing.command(agent.store, "resume", spec, id, flags=_flags_to_repeat(given))
+        try:
+            result = driver.resume() if prompt is None else driver.start(prompt)
+            while result.pending and output.can_ask() and not given["no_input"]:
+                if not _ask_approvals(result):
+                    result = result.reload()
+                    break
+                result = driver.resume()
+        except KeyboardInterrupt:
+            if agent.store.backend.info(id) is not None:
+                output.note(f"\nInterrupted. To go on: {again}", end="")
+            raise
+
+    answer = standing.answer(result)
+    if given["as_json"]:
+        output.show_json(standing.record(result))
+    elif isinstance(answer, str) and not driver.showed_answer:
+        flow = output.Flow()
+        flow.text(answer)
+        flow.end()
+    elif answer is not None and not isinstance(answer, str):
+        output.show_json(answer)
+    if not given["quiet"]:
+        output.note(standing.headline(result), dim=True)
+    standing.show_next(result, agent.store, output.note, again)
+    return standing.exit_code(result)
+
+
+def _flags_to_repeat(given: options.Options) -> str:
+    """Without these, a resumed run would go to another model or address."""
+    words = [word for name in given["model"] for word in ("--model", name)]
+    words += [word for url in given["base_url"] for word in ("--base-url", url)]
+    for name in ("context", "profile"):
+        words += [f"--{name}", given[name]] if given[name] else []
+    words += [flag for flag in ("--allow-http", "--strict") if given[flag[2:].replace("-", "_")]]
+    return shlex.join(words)
+
+
+class _Driver:
+    def __init__(self, agent: Agent[Any], id: str, given: options.Options) -> None:
+        self._agent, self._id = agent, id
+        self._models = given["model"] or None
+        self._context = _context(given["context"], id) if given["context"] else None
+        self._watched = sys.stderr.isatty() and not given["quiet"]
+        self._live_text = output.on_terminal() and not given["as_json"] and agent._definition.answer is None
+        self.showed_answer = False
+
+    def start(self, prompt: Message) -> Run[Any]:
+        agent = self._agent.using(model=self._models)
+        if self._watched:
+            return self._follow(agent.stream(prompt, id=self._id, context=self._context))
+        return agent.run(prompt, id=self._id, context=self._context)
+
+    def resume(self) -> Run[Any]:
+        if self._watched:
+            return self._follow(
+                self._agent.stream_resume(self._id, context=self._context, model=self._models)
+            )
+        return self._agent.resume(self._id, context=self._context, model=self._models)
+
+    def _follow(self, stream: RunStream[Any]) -> Run[Any]:
+        flow = output.Flow()
+        self.showed_answer = False
+        with stream:
+            for event in stream:
+                if isinstance(event, TextDelta) and self._live_text:
+                    flow.text(event.text)
+                    self.showed_answer = True
+                elif isinstance(event, events.TurnFinished):
+                    flow.end()
+                elif remark := _remark(event):
+                    flow.end()
+                    output.note(output.one_line(remark, _BRIEF), dim=True)
+                    self.showed_answer = False
+        flow.end()
+        return stream.run
+
+
+def _remark(event: events.RunEvent) -> str | None:
+    match event:
+        case events.ToolStarted(call):
+            return f"→ {call.tool} {output.json_text(call.arguments, 0)}"
+        case events.ToolFinished(call, content, is_error):
+            return f"{'✗' if is_error else '←'} {call.tool}: {content}"
+        case events.Restarted(reason):
+            return f"Asking again: {reason}"
+    return None
+
+
+def _context(spec: str, run_id: str) -> object:
+    """Like a worker's, the function takes the run's id or nothing."""
+    make: Callable[..., object] = agents.load_function(spec)
+    if inspect.iscoroutinefunction(make):
+        raise ConfigurationError(f"{spec} is async, which only a worker can await. Give a plain function.")
+    try:
+        inspect.signature(make).bind()
+    except TypeError:
+        make = partial(make, run_id)
+    except ValueError:  # Built-in types, such as dict, have no signature.
+        pass
+    try:
+        return make()
+    except Exception as error:
+        raise agents.failure(spec, error) from error
+
+
+def _ask_approvals(result: Run[Any]) -> bool:
+    """False if the person leaves a call for later."""
+    for call in result.pending:
+        try:
+            if not _ask_approval(result, call):
+                return False
+        except StaleDecisionError as error:  # Someone else decided while the question stood.
+            output.note(message(error), fg="yellow")
+    return True
+
+
+def _ask_approval(result: Run[Any], call: Call) -> bool:
+    output.note(f"\nCall {call.id} awaits approval:", fg="yellow", bold=True)
+    output.note(standing.call_text(call))
+    while (reply := standing.ask_person("Run it? [y]es, [n]o, [l]ater:")) is not None:
+        match reply.lower():
+            case "y" | "yes":
+                result.approve(call.id, by=standing.user_name())
+                return True
+            case "n" | "no":
+                reason = standing.ask_person("Tell the model why (optional):") or ""
+                result.reject(call.id, reason, by=standing.user_name())
+                return True
+            case "l" | "later":
+                break
+    return False

@@ -1,0 +1,158 @@
+"""Options that several commands share, and the client that they describe."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
+
+import click
+import msgspec
+
+from trimtab.cli import completion
+from trimtab.core.errors import ConfigurationError
+from trimtab.core.request import Effort, JsonSchema, Settings
+
+if TYPE_CHECKING:
+    from trimtab.client import Client
+
+F = TypeVar("F", bound=Callable[..., Any])
+Options = dict[str, Any]
+
+
+def several(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _schema(ctx: click.Context, param: click.Parameter, value: str | None) -> JsonSchema | None:
+    if value is None or ctx.resilient_parsing:
+        return None
+    from trimtab.cli.schemas import read_schema
+
+    return read_schema(value)
+
+
+def _extra(ctx: click.Context, param: click.Parameter, value: str | None) -> dict[str, Any] | None:
+    try:
+        return None if value is None else msgspec.json.decode(value, type=dict)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"""{error}. Give a JSON object, such as '{{"seed": 1}}'.""") from None
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+quiet = click.option("-q", "--quiet", is_flag=True, help="Leave out progress and cost.")
+store = click.option(
+    "--store",
+    type=click.Path(readable=False),
+    metavar="PATH|URL",
+    help="A SQLite file or a postgresql:// URL. Default: TRIMTAB_STORE, else your own store.",
+)
+address = several(
+    click.option(
+        "--base-url",
+        multiple=True,
+        metavar="[PROVIDER=]URL",
+        help="Send a provider's requests, and its key, to this address. Also TRIMTAB_BASE_URL.",
+    ),
+    click.option("--allow-http", is_flag=True, help="Let a key go unencrypted beyond this machine."),
+)
+connection = several(
+    address,
+    click.option(
+        "--profile",
+        type=click.Path(),
+        envvar="TRIMTAB_PROFILE",
+        help="A TOML file of default settings. Default: TRIMTAB_PROFILE.",
+    ),
+    click.option("--strict", is_flag=True, help="Refuse a request that would have to be adjusted."),
+    click.option(
+        "--retries", type=click.IntRange(0), metavar="N", help="After a passing failure. Default: 2."
+    ),
+)
+
+
+def model(help: str) -> Callable[[F], F]:
+    return click.option(
+        "-m", "--model", multiple=True, metavar="MODEL", shell_complete=completion.models, help=help
+    )
+
+
+request = several(
+    model("As provider:model. Repeat it for fallbacks. Default: TRIMTAB_MODEL."),
+    click.option("-s", "--system", help="Instructions for the model."),
+    click.option(
+        "--schema",
+        type=click.Path(readable=False),
+        metavar="SCHEMA",
+        callback=_schema,
+        help="The answer's shape: a JSON Schema, its file, or fields as in 'name, age int, size S|M|L'.",
+    ),
+    click.option("--reasoning", type=click.Choice(get_args(Effort)), help="How hard the model thinks."),
+    click.option("--reasoning-budget", type=click.IntRange(1), metavar="N", help="The same, in tokens."),
+    click.option("--max-output-tokens", type=click.IntRange(1), metavar="N", help="The longest reply."),
+    click.option("--temperature", type=click.FloatRange(0, 2), metavar="X"),
+    click.option("--top-p", type=click.FloatRange(0, 1), metavar="X"),
+    click.option("--stop", multiple=True, help="End the reply at this text. Can be repeated."),
+    click.option("--timeout", type=float, metavar="SECONDS", help="For a call, over all its attempts."),
+    click.option("--operation", metavar="NAME", help="Which of the profile's operations this is."),
+    click.option("--extra", metavar="JSON", callback=_extra, help="Raw fields for the request's body."),
+    connection,
+)
+
+
+def settings(options: Options) -> Settings:
+    given = {name: options.get(name) for name in Settings.__annotations__}
+    return cast(Settings, {name: value for name, value in given.items() if value not in (None, ())})
+
+
+def default_models() -> list[str]:
+    return [name] if (name := os.environ.get("TRIMTAB_MODEL", "").strip()) else []
+
+
+def models(options: Options) -> list[str]:
+    if chosen := list(options["model"]) or default_models():
+        return chosen
+    raise ConfigurationError(
+        "No model is named. Pass one, as in -m openai:gpt-5-mini, or set TRIMTAB_MODEL. "
+        "`trimtab doctor` shows which providers are ready, and `trimtab models` lists models."
+    )
+
+
+def providers_of(names: Sequence[str]) -> set[str]:
+    from trimtab.routing import LMRouter
+
+    router = LMRouter()
+    return {router.resolve(name).provider for name in names}
+
+
+def addresses(entries: Sequence[str], providers: set[str], source: str = "--base-url") -> dict[str, str]:
+    """A key follows its address, so a bare URL counts only where it is plain whose key that is."""
+    urls = {}
+    for entry in entries:
+        name, equals, url = entry.partition("=")
+        if not equals or "/" in name:
+            if len(providers) != 1:
+                raise ConfigurationError(
+                    f"{source} must say here which provider it is for, as in vllm=http://localhost:8000/v1."
+                )
+            (name,), url = providers, entry
+        urls[name.strip().replace("_", "-")] = url
+    return urls
+
+
+def client_options(options: Options, providers: set[str]) -> Options:
+    standing = addresses(os.environ.get("TRIMTAB_BASE_URL", "").split(), set(), "TRIMTAB_BASE_URL")
+    given = {name: options.get(name) for name in ("allow_http", "profile", "strict", "retries")}
+    given["base_urls"] = standing | addresses(options["base_url"], providers)
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def client(options: Options, providers: set[str]) -> Client:
+    from trimtab.client import Client
+
+    return Client(**client_options(options, providers))

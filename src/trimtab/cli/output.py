@@ -1,0 +1,180 @@
+"""Everything that is printed. Data goes to standard output, and remarks to standard error.
+
+Models and files can hold characters that command a terminal. Each is shown as an escape, one character
+at a time, so that a sequence is harmless however a stream splits it.
+"""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import re
+import sys
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any, TextIO
+
+import click
+import msgspec
+
+# Controls but for tab and line feed, and the marks that reorder what follows them.
+_COMMANDS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# Python calls these printable, but they take no room or look blank.
+_BLANK = "[\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+_COLOURS = {"completed": "green", "ready": "green", "working": "cyan", "suspended": "yellow", "failed": "red"}
+
+
+def prepare() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # The caller closed it.
+            setattr(sys, name, open(os.devnull, mode))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        if sys.stdout.isatty():
+            sys.stdout.reconfigure(errors="backslashreplace")
+        else:
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
+    # As the last resort, it gives way to any logging that an agent's module sets up.
+    logging.lastResort = _Remarks(logging.WARNING)
+
+
+class _Remarks(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(self.format(record), fg="yellow")
+
+
+def _stdout() -> TextIO:
+    """The real one, also while an agent's own prints are sent to standard error."""
+    return sys.__stdout__ or sys.stdout
+
+
+def discard() -> None:
+    """Drop output that could not be written, so that Python does not try again on its way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), _stdout().fileno())
+
+
+def on_terminal() -> bool:
+    return _stdout().isatty()
+
+
+def can_ask() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def _escape(match: re.Match[str]) -> str:
+    """As JSON writes it, so that escaped JSON keeps its value."""
+    units = match[0].encode("utf-16-be", "surrogatepass").hex(" ", 2)
+    return "".join(f"\\u{unit}" for unit in units.split())
+
+
+def harmless(text: str) -> str:
+    return _COMMANDS.sub(_escape, text.replace("\r", ""))
+
+
+def revealed(text: str) -> str:
+    """Also show what would be invisible, for a person who must judge exactly this text."""
+    shown = re.sub(r"[^\n -~]", lambda match: match[0] if match[0].isprintable() else _escape(match), text)
+    return re.sub(_BLANK, _escape, shown)
+
+
+def one_line(text: str, width: int | None = None) -> str:
+    text = harmless(" ".join(text.split()))
+    return text if width is None or len(text) <= width else text[: width - 1] + "…"
+
+
+def _styled(stream: TextIO, text: str, **style: Any) -> str:
+    plain = not style or not stream.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return harmless(text) if plain else click.style(harmless(text), **style)
+
+
+def _put(stream: TextIO, text: str) -> None:
+    stream.write(text)
+    stream.flush()
+
+
+def write(text: str) -> None:
+    """Exactly this text, unless a terminal would read it."""
+    _put(_stdout(), harmless(text) if on_terminal() else text)
+
+
+def line(text: str = "", **style: Any) -> None:
+    _put(_stdout(), _styled(_stdout(), text, **style) + "\n")
+
+
+def note(text: str = "", end: str = "\n", **style: Any) -> None:
+    _put(sys.stderr, _styled(sys.stderr, text, **style) + end)
+
+
+def error(text: str) -> None:
+    _put(sys.stderr, f"{_styled(sys.stderr, 'Error:', fg='red', bold=True)} {harmless(text)}\n")
+
+
+class Flow:
+    """A model's text as it arrives, with its reasoning as a remark."""
+
+    def __init__(self) -> None:
+        self._text_open = self._reasoning_open = False
+
+    def text(self, piece: str) -> None:
+        if self._reasoning_open:
+            self.end()
+        if piece:
+            write(piece)
+            self._text_open = not piece.endswith("\n")
+
+    def reasoning(self, piece: str) -> None:
+        note(piece, end="", dim=True)
+        self._reasoning_open = True
+
+    def end(self) -> None:
+        """Let what follows start on a line of its own, without adding to piped text."""
+        if self._text_open and on_terminal():
+            write("\n")
+        elif self._reasoning_open or (self._text_open and sys.stderr.isatty()):
+            note()
+        self._text_open = self._reasoning_open = False
+
+
+def json_text(value: object, indent: int = 2) -> str:
+    """An indent of 0 gives one line."""
+    return _COMMANDS.sub(_escape, msgspec.json.format(_encode(value), indent=indent).decode())
+
+
+def show_json(value: object) -> None:
+    line(json_text(value))
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, cut: bool = False) -> None:
+    """With `cut`, the last column is shortened to fit a terminal."""
+    cells = [[one_line(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)][:-1]
+    room = None
+    if cut and on_terminal():
+        room = max(os.get_terminal_size(_stdout().fileno()).columns - sum(widths) - 2 * len(widths), 20)
+    for number, row in enumerate(cells):
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=False)]
+        padded.append(one_line(row[-1], room))
+        shown = [_styled(_stdout(), cell, **_cell_style(cell, number == 0)) for cell in padded]
+        _put(_stdout(), "  ".join(shown).rstrip() + "\n")
+
+
+def _cell_style(cell: str, is_header: bool) -> dict[str, Any]:
+    colour = _COLOURS.get(cell.strip())
+    return {"bold": True} if is_header else {"fg": colour} if colour else {}
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def dollars(cost: Decimal | None) -> str:
+    if cost is None:
+        return "cost unknown"
+    return "$0" if not cost else f"${cost:.{min(max(2, 1 - cost.adjusted()), 9)}f}"
+
+
+def spent(input_tokens: int | None, output_tokens: int | None, cost: Decimal | None) -> str:
+    if input_tokens is None or output_tokens is None:
+        return f"tokens unknown · {dollars(cost)}"
+    return f"{input_tokens:,} in, {output_tokens:,} out · {dollars(cost)}"

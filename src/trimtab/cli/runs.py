@@ -1,0 +1,331 @@
+"""`trimtab runs`: look at stored runs, decide what they wait for, and tidy up."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, get_args
+
+import click
+
+from trimtab.cli import completion, drive, files, options, output, standing, timeline
+from trimtab.core.errors import ConfigurationError, RunConflictError, StaleDecisionError, ToolError
+from trimtab.runs.policy import Call
+from trimtab.runs.run import Run
+from trimtab.runs.store import RunStore
+from trimtab.runs.stores.copy import copy_runs
+from trimtab.runs.stores.protocol import Outcome, RunInfo, Status
+
+_SCREENFUL = 30
+_SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
+
+_run = click.argument("id", metavar="RUN", shell_complete=completion.run_ids)
+_common = options.several(options.store, options.as_json)
+_by = click.option(
+    "--by", default=standing.user_name, metavar="NAME", help="Who decides. Default: your login."
+)
+_decision = options.several(_run, click.argument("call", required=False), _by, _common)
+
+
+def open_existing(where: str | None) -> RunStore:
+    """A mistyped path would otherwise look like a store with no runs."""
+    store = RunStore(where)
+    location = store.backend.location
+    if where is not None and os.path.isabs(location) and not os.path.exists(location):
+        raise ConfigurationError(f"There is no store at {location}. Check the path.")
+    return store
+
+
+@click.group(short_help="List, inspect, decide, resume and tidy stored runs.")
+@options.store
+def runs(store: str | None) -> None:
+    """Work with stored runs. A decision is only recorded: `resume`, or a worker, then acts on it.
+
+    \b
+      trimtab runs list --waiting
+      trimtab runs show ticket-7
+      trimtab runs approve ticket-7 c2
+      trimtab runs resume shop:agent ticket-7
+    """
+    if store is not None:
+        click.get_current_context().default_map = {name: {"store": store} for name in runs.commands}
+
+
+runs.add_command(drive.resume)
+
+
+@runs.command("list")
+@click.option("--agent", metavar="NAME", help="Only this agent's.")
+@click.option("--status", type=click.Choice(get_args(Status)))
+@click.option("--outcome", type=click.Choice(get_args(Outcome)), metavar="OUTCOME", help="Such as failed.")
+@click.option("--waiting", is_flag=True, help="Only those that need a person.")
+@click.option("--prefix", help="Only ids that start so.")
+@click.option("--parent", metavar="RUN", help="The runs of this run's sub-agents.")
+@click.option(
+    "-n", "--limit", type=click.IntRange(1), metavar="N", help="Default: 30 on a terminal, else all."
+)
+@_common
+def list_runs(store: str | None, as_json: bool, limit: int | None, **filters: Any) -> None:
+    """List runs, newest first.
+
+    \b
+      trimtab runs list --waiting
+      trimtab runs list --outcome failed --json | jq -r '.[].id'
+    """
+    opened = open_existing(store)
+    is_page = limit is None and output.on_terminal() and not as_json
+    found = opened.list(limit=_SCREENFUL + 1 if is_page else limit, **filters)
+    if as_json:
+        output.show_json(found)
+    elif not found:
+        output.note(f"No runs{' like that' if any(filters.values()) else ''} in {opened.backend.location}.")
+    else:
+        _show_table(found[:_SCREENFUL] if is_page else found)
+        if is_page and len(found) > _SCREENFUL:
+            output.note(f"These are the newest {_SCREENFUL}. For more, pass --limit.", dim=True)
+
+
+def _show_table(found: Sequence[RunInfo]) -> None:
+    rows = [
+        (
+            *(info.id, info.agent, info.outcome or info.status, str(info.waiting or "")),
+            *("-" if info.cost is None else output.dollars(info.cost), _age(info.updated_at), info.title),
+        )
+        for info in found
+    ]
+    output.table(("ID", "AGENT", "STATUS", "WAITS", "COST", "AGE", "PROMPT"), rows, cut=True)
+
+
+def _age(then: float) -> str:
+    seconds = int(time.time() - then)
+    return next((f"{seconds // size}{unit}" for unit, size in _SECONDS.items() if seconds >= size), "0s")
+
+
+@runs.command()
+@_run
+@click.option("--full", is_flag=True, help="Shorten nothing, and show reasoning.")
+@_common
+def show(id: str, full: bool, store: str | None, as_json: bool) -> None:
+    """Show a run's timeline, and what it waits for.
+
+    \b
+      trimtab runs show ticket-7
+      trimtab runs show ticket-7 --json | jq .pending
+    """
+    opened = open_existing(store)
+    run = opened.load(id)
+    if as_json:
+        output.show_json(standing.record(run) | {"messages": run.messages})
+        return
+    timeline.show(run.events, full)
+    output.line(f"\n{standing.headline(run)}", bold=True)
+    standing.show_next(run, opened, output.line)
+
+
+def _chosen(run: Run[Any], call: str | None, calls: Sequence[Call], verb: str) -> str:
+    """A decision is about a call that its maker has seen, never about whichever one is open by now."""
+    if call is not None:
+        return call
+    if not calls:
+        raise StaleDecisionError(f"Run {run.id!r} has no call to {verb}. It is {run.outcome or run.status}.")
+    if len(calls) > 1 or not output.can_ask():
+        listed = "".join(f"\n{each.id}: {standing.call_text(each)}" for each in calls)
+        raise ConfigurationError(f"Name the call to {verb}, after the run's id:{listed}")
+    output.note(standing.call_text(calls[0]))
+    if not standing.confirmed(f"{verb.capitalize()} call {calls[0].id}?"):
+        raise StaleDecisionError("Nothing was decided.")
+    return calls[0].id
+
+
+def _report(done: str, run: Run[Any], store: RunStore, as_json: bool) -> None:
+    if as_json:
+        output.show_json(standing.record(run))
+    else:
+        output.note(f"{done} run {run.id}.", fg="green")
+        standing.show_next(run, store, output.note)
+
+
+@runs.command()
+@_decision
+def approve(id: str, call: str | None, by: str | None, store: str | None, as_json: bool) -> None:
+    """Let a pending call run.
+
+    On a terminal, CALL can be left out: you are shown the call and asked.
+
+    \b
+      trimtab runs approve ticket-7 c2
+    """
+    run = (opened := open_existing(store)).load(id)
+    call = _chosen(run, call, run.pending, "approve")
+    _report(f"Approved call {call} of", run.approve(call, by=by), opened, as_json)
+
+
+@runs.command()
+@click.option("--reason", default="", help="The model reads this.")
+@_decision
+def reject(id: str, call: str | None, reason: str, by: str | None, store: str | None, as_json: bool) -> None:
+    """Refuse a pending call.
+
+    \b
+      trimtab runs reject ticket-7 c2 --reason 'Over the limit'
+    """
+    run = (opened := open_existing(store)).load(id)
+    call = _chosen(run, call, run.pending, "reject")
+    _report(f"Rejected call {call} of", run.reject(call, reason, by=by), opened, as_json)
+
+
+@runs.command()
+@click.option("--result", help="What the call returned. The model reads this.")
+@click.option("--error", help="Or why it failed for good.")
+@_decision
+def settle(id: str, call: str | None, result: str | None, error: str | None, **given: Any) -> None:
+    """Say what an uncertain call did, once you have checked.
+
+    \b
+      trimtab runs settle ticket-7 c2 --result 'Refund re_81 was paid'
+      trimtab runs settle ticket-7 c2 --error 'The card has expired'
+    """
+    if (result is None) == (error is None):
+        raise click.UsageError("Give either --result or --error.")
+    run = (opened := open_existing(given["store"])).load(id)
+    call = _chosen(run, call, run.uncertain, "settle")
+    settled = run.settle(call, result if error is None else ToolError(error), by=given["by"])
+    _report(f"Settled call {call} of", settled, opened, given["as_json"])
+
+
+@runs.command()
+@_decision
+def retry(id: str, call: str | None, by: str | None, store: str | None, as_json: bool) -> None:
+    """Say that an uncertain call had no effect, so it may run again.
+
+    \b
+      trimtab runs retry ticket-7 c2
+    """
+    run = (opened := open_existing(store)).load(id)
+    call = _chosen(run, call, run.uncertain, "retry")
+    _report(f"Queued call {call} of", run.retry(call, by=by), opened, as_json)
+
+
+@runs.command()
+@_run
+@_by
+@_common
+def cancel(id: str, by: str | None, store: str | None, as_json: bool) -> None:
+    """End a run and its sub-agents.
+
+    \b
+      trimtab runs cancel ticket-7
+    """
+    run = (opened := open_existing(store)).load(id).cancel(by=by)
+    if as_json or run.uncertain:
+        _report("Cancelled", run, opened, as_json)
+    else:
+        output.note(f"Cancelled run {run.id}.", fg="green")
+
+
+@runs.command()
+@click.argument("ids", metavar="[RUN]...", nargs=-1, shell_complete=completion.run_ids)
+@click.option("-o", "--output", "path", type=click.Path(), help="Write a file that only you can read.")
+@click.option("--json", is_flag=True, expose_value=False, help="The output is JSON Lines in any case.")
+@options.store
+def export(ids: tuple[str, ...], path: str | None, store: str | None) -> None:
+    """Print runs with their whole logs, as JSON Lines.
+
+    With no RUN, all of them.
+
+    \b
+      trimtab runs export ticket-7 | jq .messages
+      trimtab runs export -o runs.jsonl
+    """
+    opened = open_existing(store)
+    lines = opened.export(ids or None)
+    if path is None:
+        for line in lines:
+            output.line(line)
+        return
+    if files.same_file(opened.backend.location, path):
+        raise ConfigurationError(f"{path} is the store itself. Name another file.")
+    files.check_writable(path)
+    with files.replacing(path, private=True) as file:
+        file.writelines(f"{line}\n".encode() for line in lines)
+
+
+def _counted(done: str, number: int, as_json: bool) -> None:
+    if as_json:
+        output.show_json({done: number})
+    else:
+        output.note(f"{done.capitalize()} {output.count(number, 'run')}.")
+
+
+@runs.command()
+@click.argument("ids", metavar="RUN...", nargs=-1, required=True, shell_complete=completion.run_ids)
+@click.option("-f", "--force", is_flag=True, help="Also a run that is unfinished or has an uncertain call.")
+@_common
+def delete(ids: tuple[str, ...], force: bool, store: str | None, as_json: bool) -> None:
+    """Remove runs for good.
+
+    A removed id can start a new run, which repeats its effects.
+
+    \b
+      trimtab runs delete ticket-7 ticket-8
+    """
+    opened = open_existing(store)
+    for run in map(opened.load, ids):
+        if not force and (run.status != "finished" or run.uncertain):
+            why = "has an uncertain call" if run.uncertain else f"is {run.status}"
+            raise RunConflictError(
+                f"Run {run.id!r} {why}, so nothing was deleted. Pass --force if you are sure."
+            )
+    _counted("deleted", opened.delete(*ids), as_json)
+
+
+def _duration(ctx: click.Context, param: click.Parameter, text: str | None) -> timedelta:
+    if not (match := re.fullmatch(r"([0-9]{1,7}) ?([wdhms])", text or "")):
+        raise click.BadParameter(f"{text!r} is not an age. Give a number and s, m, h, d or w, as in 30d.")
+    return timedelta(seconds=int(match[1]) * _SECONDS[match[2]])
+
+
+@runs.command()
+@click.option("--older-than", required=True, metavar="AGE", callback=_duration, help="Such as 12h or 30d.")
+@click.option("--agent", metavar="NAME", help="Only this agent's.")
+@click.option("--dry-run", is_flag=True, help="List them, and remove nothing.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first on a terminal.")
+@_common
+def prune(older_than: timedelta, agent: str | None, dry_run: bool, yes: bool, **given: Any) -> None:
+    """Remove old finished runs.
+
+    Those that failed or have an uncertain call are kept.
+
+    \b
+      trimtab runs prune --older-than 30d --dry-run
+      trimtab runs prune --older-than 1w --agent map
+    """
+    opened = open_existing(given["store"])
+    found = opened.prunable(older_than, agent=agent)
+    if dry_run:
+        (output.show_json if given["as_json"] else _show_table)(found)
+        return
+    if found and output.can_ask() and not yes:
+        if not standing.confirmed(
+            f"Delete {output.count(len(found), 'run')} from {opened.backend.location}?"
+        ):
+            found = []
+    _counted("deleted", opened.delete(*[info.id for info in found]), given["as_json"])
+
+
+@runs.command()
+@click.argument("source", type=click.Path(readable=False))
+@click.argument("target", type=click.Path(readable=False))
+@options.as_json
+def copy(source: str, target: str, as_json: bool) -> None:
+    """Copy every run to another store.
+
+    It can be repeated. Stop using SOURCE afterwards: a run resumed in both stores does its work twice.
+
+    \b
+      trimtab runs copy runs.db postgresql://db.example/trimtab
+    """
+    _counted("copied", copy_runs(open_existing(source).backend, RunStore(target).backend), as_json)

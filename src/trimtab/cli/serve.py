@@ -1,0 +1,63 @@
+"""`trimtab ui` and `trimtab worker`: commands that run until they are stopped."""
+
+import logging
+from typing import Any
+
+import click
+
+from trimtab.cli import agents, options
+from trimtab.core.errors import ConfigurationError
+from trimtab.runs.store import RunStore
+
+
+@click.command(short_help="Open a local page of runs and approvals.")
+@click.argument("specs", metavar="[MODULE:AGENT]...", nargs=-1, type=click.Path(readable=False))
+@options.store
+@click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="Default: any free one.")
+@click.option("--no-open", is_flag=True, help="Print the address, and open no browser.")
+@options.connection
+def ui(specs: tuple[str, ...], store: str | None, port: int, no_open: bool, **given: Any) -> None:
+    """Serve a page of runs on this machine, with an inbox of what waits for a person.
+
+    Runs of the agents that you name go on after each decision. It needs the `ui` extra.
+
+    \b
+      trimtab ui
+      trimtab ui shop:agent --store runs.db --port 8000 --no-open
+    """
+    from trimtab.ui import serve
+
+    loaded = [agents.load_agent(spec, store) for spec in specs]
+    agents.connect(loaded, given)
+    stores = [agent.store for agent in loaded] or [RunStore(store)]
+    if any(each.backend is not stores[0].backend for each in stores):
+        raise ConfigurationError("These agents keep their runs in different stores. Choose one with --store.")
+    serve(stores[0], port=port, open_browser=not no_open, agents=loaded)
+
+
+@click.command(short_help="Drive submitted runs, as one of a fleet.")
+@click.argument("specs", metavar="MODULE:AGENT...", nargs=-1, required=True, type=click.Path(readable=False))
+@click.option("--context", metavar="MODULE:FUNCTION", help="Makes the context that tools receive.")
+@click.option("--concurrency", type=click.IntRange(1), metavar="N", help="Runs at once, for each agent.")
+@options.store
+@options.connection
+def worker(specs: tuple[str, ...], context: str | None, concurrency: int | None, **given: Any) -> None:
+    """Drive the runs that `agent.start` submits. SIGTERM or Ctrl-C lets running tools finish first.
+
+    It needs the `temporal` extra, a PostgreSQL store, and Temporal at TEMPORAL_ADDRESS.
+
+    \b
+      trimtab worker shop:agent --store postgresql://db.example/trimtab
+      trimtab worker shop:agent --context shop:open_services --concurrency 200
+    """
+    from trimtab.temporal import run_worker
+    from trimtab.temporal.worker import CONCURRENCY
+
+    loaded = [agents.load_agent(spec, given["store"]) for spec in specs]
+    agents.connect(loaded, given)
+    make = agents.load_function(context) if context else None
+    if not logging.root.handlers and logging.lastResort:
+        logging.lastResort.setLevel(logging.INFO)
+        logging.lastResort.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logging.getLogger("trimtab").setLevel(logging.INFO)
+    run_worker(loaded, context=make, concurrency=concurrency or CONCURRENCY)
