@@ -38,6 +38,10 @@ TWO_CALLS = {
         [part('{"x"', "f", id="a", index=0), part(":1}", "f", id="a", index=0)],
         [part('{"x":2}', "f", id="b", index=1), part("", "", id="", index=1)],
     ],
+    "a new index for each fragment": [
+        [part('{"x"', "f", id="a", index=0), part(":1}", id="a", index=1)],
+        [part('{"x"', "f", id="b", index=2), part(":2}", index=3)],
+    ],
     "no id, one index": [[part('{"x":1}', "f", index=0)], [part('{"x":2}', "f", index=0)]],
     "no id, no index": [[part("", "f")], [part('{"x":1}')], [part("", "f")], [part('{"x":2}')]],
     "arguments as objects": [[part({"x": 1}, "f", id="a"), part({"x": 2}, "f", id="b")]],

@@ -248,12 +248,14 @@ class ChatDecoder(StreamDecoder):
         """The call that a fragment belongs to. Servers omit indexes and ids, and repeat both."""
         if self._whole:
             return None
+        if not name and fragment.id and fragment.id in self._open:
+            return self._open[fragment.id]
         call = self._open.get(fragment.index)
         if call is None:
             # A fresh index opens a call, unless the fragment has nothing to open one with.
-            return None if name or fragment.id else self._open[None] if self._calls and arguments else None
+            return None if name or fragment.id or not arguments else self._open.get(None)
         if fragment.id and fragment.id != call.id and not (call.minted and not (name and call.name)):
-            return self._open.get(fragment.id) if not name else None
+            return None
         if name and call.name and (name != call.name or _starts_again(call, fragment, arguments)):
             return None
         return call
