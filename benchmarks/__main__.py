@@ -1,0 +1,86 @@
+"""Trimtab's client overhead beside its peers'. docs/performance.md gives the method."""
+
+import argparse
+import resource
+import sys
+import tempfile
+import time
+from fnmatch import fnmatch
+from pathlib import Path
+
+from benchmarks import environments, report, server
+from benchmarks.rounds import Bench, Failed
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+def parse() -> tuple[argparse.Namespace, list[Workload]]:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("only", nargs="*", metavar="WORKLOAD", help="such as small, burst/async, 'gemini-*' or wide")
+    add("--list", action="store_true", help="name the workloads")
+    add("--peers", choices=["all", "fastest", "none"], help="who runs beside Trimtab (default: all)")
+    add("--quick", action="store_true", help="short rounds of the short goals, against the fastest peers")
+    add("--profile", metavar="WORKLOAD", help="show where Trimtab's time goes")
+    add("--write", action="store_true", help="put a full run's figures in docs/performance.md")
+    options = parser.parse_args()
+    if options.write and (options.only or options.peers or options.quick or options.profile):
+        parser.error("--write publishes a full run, so it takes no other option.")
+    options.peers = "none" if options.profile else options.peers or ("fastest" if options.quick else "all")
+    chosen = []
+    for pattern in [options.profile] if options.profile else options.only:
+        found = [w for w in WORKLOADS if any(fnmatch(name, pattern) for name in (w.id, w.name, w.table))]
+        if not found:
+            parser.error(f"No workload matches {pattern!r}. See --list.")
+        chosen += [w for w in found if w not in chosen]
+    short = [w for w in WORKLOADS if w.table == "goals" and w.goal and not w.rounds]
+    return options, chosen or (short if options.quick else WORKLOADS)
+
+
+def contenders(workload: Workload, peers: str) -> list[str]:
+    beside = {"all": workload.rivals + workload.others, "fastest": workload.rivals, "none": ()}
+    return ["trimtab", *beside[peers]]
+
+
+def profile(bench: Bench, workload: Workload) -> None:
+    print(f"{workload.id}: {workload.title}", file=sys.stderr)
+    with bench.worker(workload, "trimtab") as ask:
+        ask()
+        ask(f"profile {0 if workload.rounds else 2}")
+
+
+def main() -> int:
+    options, chosen = parse()
+    if options.list:
+        print("\n".join(f"{w.id:28}{w.table:10}{w.title}" for w in chosen))
+        return 0
+    names = {name for workload in chosen for name in contenders(workload, options.peers)}
+    pythons = {name: environments.install(name) for name in sorted(names)}
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096 if hard < 0 else min(hard, 4096)), hard))
+    rounds, seconds = (3, 0.1) if options.quick else (5, 0.15)
+    results: list[report.Result] = []
+    # Not under /tmp, which may be in memory, where fsync costs nothing.
+    with tempfile.TemporaryDirectory(dir=environments.FOLDER) as folder:
+        bundle = Path(folder, "roots.pem")
+        with server.serving(bundle) as url:
+            bench = Bench(url, bundle, pythons)
+            for workload in chosen:
+                start, figures = time.monotonic(), {}
+                try:
+                    if options.profile:
+                        profile(bench, workload)
+                        continue
+                    figures = bench.measure(workload, contenders(workload, options.peers), rounds, seconds)
+                except Failed as error:
+                    print(error, file=sys.stderr)
+                results.append(report.Result(workload, figures))
+                print(f"{report.line(results[-1])} [{time.monotonic() - start:.0f} s]", file=sys.stderr)
+    if not options.profile:
+        print(report.tables(results))
+    if options.write:
+        report.write(results, environments.ROOT / "docs" / "performance.md")
+    return int(not all(result.figures for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,10 @@
+"""One module for each library, used as its own documentation shows. Each runs in its own environment.
+
+`Calls(url, dialect, asynchronous)` builds the library's own `message` and `tool` values. Its `complete` and
+`acomplete` return the reply's text; `stream` and `astream` return the list of text deltas.
+
+`Runs(url, tool, turns, path, asynchronous)` is an agent, stored in SQLite at `path` or else in memory. Its
+`run` and `arun` return the final answer.
+
+`derive(function)` returns the JSON Schema of a function's parameters.
+"""

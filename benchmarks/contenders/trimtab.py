@@ -1,0 +1,59 @@
+import trimtab as tt
+from benchmarks.scripts import KEY, MODELS
+
+PROVIDERS = {"chat": "openai-chat", "responses": "openai", "messages": "anthropic"}
+
+
+class Calls:
+    def __init__(self, url, dialect="chat", asynchronous=False):
+        provider = PROVIDERS.get(dialect, dialect)
+        self.client = tt.Client(api_keys={provider: KEY}, base_urls={provider: url})
+        self.model = f"{provider}:{MODELS[dialect]}"
+
+    def message(self, role, text):
+        return tt.Message.user(text) if role == "user" else tt.Message.assistant(text)
+
+    def picture(self, text, data):
+        return tt.Message.user(text, tt.Attachment("image/png", data))
+
+    def tool(self, name, description, schema):
+        return tt.FunctionTool(name, description, schema)
+
+    def complete(self, messages, **tools):
+        return self.client.complete(self.model, messages, **tools).text
+
+    async def acomplete(self, messages, **tools):
+        return (await self.client.acomplete(self.model, messages, **tools)).text
+
+    def stream(self, messages):
+        with self.client.stream(self.model, messages) as stream:
+            return [event.text for event in stream if isinstance(event, tt.TextDelta)]
+
+    async def astream(self, messages):
+        async with self.client.astream(self.model, messages) as stream:
+            return [event.text async for event in stream if isinstance(event, tt.TextDelta)]
+
+    def streamed_arguments(self, messages, tools):
+        import msgspec
+
+        with self.client.stream(self.model, messages, tools=tools) as stream:
+            for _ in stream:
+                pass
+        return msgspec.json.decode(stream.response.tool_calls[0].arguments)
+
+
+class Runs:
+    def __init__(self, url, tool, turns, path=None, asynchronous=False):
+        calls, limits = Calls(url), tt.Limits(max_turns=turns + 1)
+        store = path or ":memory:"
+        self.agent = tt.Agent(calls.model, tools=[tool], limits=limits, store=store, client=calls.client)
+
+    def run(self, prompt):
+        return self.agent.run(prompt).answer
+
+    async def arun(self, prompt):
+        return (await self.agent.arun(prompt)).answer
+
+
+def derive(function):
+    return tt.derive(function).tool.parameters

@@ -1,0 +1,159 @@
+"""Results as Markdown, and their place in the manual."""
+
+import datetime
+import os
+import platform
+import re
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import chart
+from benchmarks.environments import PINS
+from benchmarks.rounds import Figures
+from benchmarks.workloads import Workload
+
+
+class Result(NamedTuple):
+    workload: Workload
+    figures: dict[str, Figures]
+    """By contender. Empty if the workload failed."""
+
+    @property
+    def peer(self) -> str | None:
+        """The fastest."""
+        peers = self.figures.keys() - {"trimtab", "floor"}
+        return min(peers, key=lambda name: self.figures[name]["cpu"], default=None)
+
+    def ratio(self, name: str = "trimtab") -> float | None:
+        if self.peer is None or name not in self.figures:
+            return None
+        return self.figures[self.peer]["cpu"] / self.figures[name]["cpu"]
+
+    @property
+    def verdict(self) -> str:
+        ratio, goal, peak = self.ratio(), self.workload.goal, self.workload.peak_goal
+        if ratio is None:
+            return "" if self.figures else "failed"
+        if ratio < min(1, goal or 1) and self.peer != "library":
+            return "slower"
+        if goal is None:
+            return ""
+        too_big = peak and self.figures["trimtab"]["peak memory"] >= peak
+        return "missed" if ratio < goal or too_big else "met"
+
+    def time(self, name: str | None, clock: str = "cpu") -> str:
+        if name not in self.figures:
+            return ""
+        seconds = self.figures[name][clock]
+        scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+        return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def times(ratio: float | None) -> str:
+    """Rounded down, so that a missed goal never reads as met."""
+    if ratio is None:
+        return ""
+    return f"{int(ratio * 100) / 100:.2f}x" if ratio < 10 else f"{int(ratio * 10) / 10:.1f}x"
+
+
+def line(result: Result) -> str:
+    each = ", ".join(f"{name} {result.time(name)}" for name in result.figures)
+    return f"{result.workload.id:26}{times(result.ratio()):>7} {result.verdict:7}{each}"
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    """Columns that are empty throughout are left out."""
+    kept = [n for n in range(len(head)) if any(row[n] for row in rows)]
+    lines = [head, ["---"] * len(head), *rows] if rows else []
+    return "\n".join(f"| {' | '.join(cells[n] for n in kept)} |" for cells in lines)
+
+
+def _label(result: Result) -> str:
+    return result.workload.title + (", async" if result.workload.mode == "async" else "")
+
+
+def _ratios(results: list[Result]) -> str:
+    def row(r: Result) -> list[str]:
+        goal, peak = r.workload.goal, r.workload.peak_goal
+        return [
+            _label(r),
+            r.workload.unit,
+            r.time("trimtab"),
+            f"{r.time(r.peer)} ({r.peer})" if r.peer else "",
+            times(r.ratio()),
+            (f"{goal:g}x" if goal else "") + (f", under {peak} MB" if peak else ""),
+            r.verdict if r.verdict in ("", "met") else f"**{r.verdict}**",
+            times(r.ratio("floor")),
+        ]
+
+    head = ["workload", "CPU per", "Trimtab", "fastest peer", "ratio", "goal", "result", "the floor allows"]
+    return _table(head, [row(result) for result in results])
+
+
+def _everyone(results: list[Result]) -> str:
+    names = ["floor", *PINS]
+    rows = [[_label(r), *map(r.time, names)] for r in results if len(r.figures) > 2]
+    return _table(["workload", *names], rows)
+
+
+def _wall(results: list[Result]) -> str:
+    waiting = [r for r in results if r.figures and r.workload.job in ("turns", "streams", "batch")]
+    rows = [[_label(r), r.workload.unit, r.time("trimtab", "wall"), r.time(r.peer, "wall")] for r in waiting]
+    return _table(["workload", "wall time per", "Trimtab", "that peer"], rows)
+
+
+def _space(results: list[Result]) -> str:
+    def megabytes(result: Result, name: str | None, figure: str) -> str:
+        return f"{result.figures[name][figure]:.2f} MB" if name else ""
+
+    rows = [
+        [_label(r), figure, megabytes(r, "trimtab", figure), megabytes(r, r.peer, figure)]
+        for r in results
+        for figure in r.figures.get("trimtab", ())
+        if figure not in ("cpu", "wall")
+    ]
+    return _table(["workload", "figure", "Trimtab", "that peer"], rows)
+
+
+def _sections(results: list[Result]) -> dict[str, str]:
+    ratios = {
+        table: _ratios([result for result in results if result.workload.table == table])
+        for table in ("goals", "dialects", "wide")
+    }
+    return ratios | {"everyone": _everyone(results), "wall": _wall(results), "space": _space(results)}
+
+
+def tables(results: list[Result]) -> str:
+    return "\n\n".join(filter(None, _sections(results).values()))
+
+
+def _machine() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    build = (
+        "with" if "--enable-optimizations" in (sysconfig.get_config_var("CONFIG_ARGS") or "") else "without"
+    )
+    pins = dict.fromkeys(pin.replace("==", " ") for each in PINS.values() for pin in each if "==" in pin)
+    return (
+        f"Measured on {datetime.date.today()}: {named[1] if named else platform.machine()}, "
+        f"{os.cpu_count()} cores, {platform.system()}, CPython {platform.python_version()} built {build} "
+        f"profile-guided optimisation. Peers: {', '.join(pins)}."
+    )
+
+
+def write(results: list[Result], page: Path) -> None:
+    """Replace what stands between `<!-- NAME -->` and `<!-- /NAME -->`, and draw the chart beside it."""
+    bars = [
+        chart.Bar(_label(r), ratio, times(ratio), r.workload.goal, r.verdict not in ("", "met"))
+        for r in results
+        if r.workload.table == "goals" and (ratio := r.ratio())
+    ]
+    picture = page.with_suffix(".svg")
+    picture.write_text(chart.draw(bars), encoding="utf-8")
+    image = f"![The fastest peer's CPU divided by Trimtab's, for each row of the table below]({picture.name})"
+    text = page.read_text(encoding="utf-8")
+    for name, content in {"machine": _machine(), "chart": image, **_sections(results)}.items():
+        start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+        text = f"{text[: text.index(start)]}{start}\n\n{content}\n\n{text[text.index(end) :]}"
+    page.write_text(text, encoding="utf-8")
