@@ -1,0 +1,69 @@
+"""Drives runs on in the background, for the agents that the inspector was given."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from trimtab.core.errors import ConfigurationError, RunBusyError, TrimtabError
+from trimtab.runs.agent import Agent
+from trimtab.runs.driver import Scope
+from trimtab.runs.opening import resume
+from trimtab.runs.store import RunStore
+from trimtab.runs.stores.protocol import RunInfo
+from trimtab.runs.waiting import Blocking, finish
+
+
+class Resumer:
+    """A thread for each run, so that no tool or policy can hold up the pages."""
+
+    def __init__(self, store: RunStore, agents: Sequence[Agent[Any]] = (), context: Any = None) -> None:
+        self.agents: dict[str, Agent[Any]] = {}
+        for agent in agents:
+            if self.agents.setdefault(agent.name, agent) is not agent:
+                raise ConfigurationError(
+                    f"Two agents are named {agent.name!r}, so a run could be resumed by the wrong one. "
+                    "Give each its own name=."
+                )
+        self._stop = threading.Event()
+        self._scope = Scope(store.backend, context, self._stop)
+        self._threads: dict[threading.Thread, str] = {}
+        self._problems: dict[tuple[str, float], str] = {}
+
+    def start(self, run: RunInfo) -> None:
+        if run.agent in self.agents:
+            self._problems.pop((run.id, run.created_at), None)
+            thread = threading.Thread(target=self._drive, args=[run], name="trimtab-resume", daemon=True)
+            self._threads[thread] = run.id
+            thread.start()
+
+    def is_driving(self, run: RunInfo) -> bool:
+        return run.id in self._threads.copy().values()
+
+    def problem(self, run: RunInfo) -> str | None:
+        """Why the latest resume could not go on. The log has no record of that."""
+        return self._problems.get((run.id, run.created_at))
+
+    def stop(self) -> bool:
+        """Start nothing new. True if some run is still being driven."""
+        self._stop.set()
+        return bool(self._threads)
+
+    def join(self) -> None:
+        for thread in self._threads.copy():
+            thread.join()
+
+    def _drive(self, run: RunInfo) -> None:
+        try:
+            # As `Agent.resume`, but in the inspector's store and with a way to stop.
+            finish(resume(self.agents[run.agent]._definition, run.id, self._scope, Blocking(), reopen=True))
+        except RunBusyError:
+            pass  # Its driver cannot let go without reading the decision.
+        except TrimtabError as error:
+            self._problems[run.id, run.created_at] = str(error)
+        except Exception as error:
+            logging.getLogger("trimtab").exception("Resuming run %r raised", run.id)
+            why = f"It raised {type(error).__name__}. The inspector's terminal has the traceback."
+            self._problems[run.id, run.created_at] = why
+        finally:
+            del self._threads[threading.current_thread()]

@@ -1,0 +1,84 @@
+"""How values are written on a page. `visible` is the only place where markup is made outside a template."""
+
+import re
+import time
+from decimal import Decimal
+
+import msgspec
+from markupsafe import Markup, escape
+
+# Python calls these printable, but they take no room or look blank.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc"
+    "\U0001d159\U000e0100-\U000e01ef]"
+)
+# Ordinary writing needs these: joiners for emoji and Persian, other spaces, and Windows line ends.
+_IN_PROSE = "\n\t\r\u00a0\u200c\u200d\u202f\u3000\ufe0f"
+_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+def visible(text: str, spared: str = "\n") -> Markup:
+    """Escaped text in which each character that would hide, or reorder others, shows as its code point."""
+    hidden = [c for c in set(text) if c not in spared and (not c.isprintable() or _BLANK.match(c))]
+    if not hidden:
+        return escape(text)
+    return Markup(re.sub(f"[{re.escape(''.join(hidden))}]+", _mark, str(escape(text))))
+
+
+def _mark(found: re.Match[str]) -> str:
+    return f"<mark>{' '.join(f'U+{ord(character):04X}' for character in found[0])}</mark>"
+
+
+def prose(text: str) -> Markup:
+    return visible(text, _IN_PROSE)
+
+
+def laid_out(text: str) -> str:
+    """JSON indented, with every digit as it was written. Anything else as it is."""
+    try:
+        indented = msgspec.json.format(text, indent=2)
+    except (ValueError, RecursionError):
+        return text
+    return indented if len(indented) < 20 * len(text) else text  # Deep nesting would be all margin.
+
+
+def arguments(text: str) -> list[tuple[str, str, bool]] | None:
+    """Each name, its value and whether that is a string. None if the text is no JSON object."""
+    try:
+        members = _MEMBERS.decode(text.strip() or "{}")
+        values = {name: bytes(raw).decode() for name, raw in members.items()}
+        return [
+            (name, msgspec.json.decode(value), True) if value[0] == '"' else (name, laid_out(value), False)
+            for name, value in values.items()
+        ]
+    except (ValueError, RecursionError):
+        return None
+
+
+def number(count: int | None) -> str:
+    return "unknown" if count is None else f"{count:,}"
+
+
+def dollars(cost: Decimal | None) -> str:
+    if cost is None:
+        return "unknown"
+    return f"${cost:,.{min(max(2, 1 - cost.adjusted()), 9)}f}" if cost else "$0"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{max(seconds, 0) * 1000:.0f} ms"
+
+
+def ago(at: float) -> str:
+    seconds = time.time() - at
+    return "just now" if seconds < 120 else f"{duration(seconds)} ago"
+
+
+def clock(at: float, layout: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+    try:
+        return time.strftime(layout, time.localtime(at))
+    except (OverflowError, OSError, ValueError):  # As for an approval that may wait for ever.
+        return "never"
