@@ -58,6 +58,14 @@ def test_a_conversation_is_private_and_keeps_its_model_system_and_address(server
     assert saved.stat().st_mode & 0o077 == saved.parent.stat().st_mode & 0o077 == 0
 
 
+def test_a_conversation_keeps_an_address_that_came_from_the_environment(server, monkeypatch):
+    trimtab("ask", "One")
+    with MockServer(server.handler) as other:
+        monkeypatch.setenv("TRIMTAB_BASE_URL", f"groq={other.url}")
+        trimtab("ask", "-c", "Two")
+    assert len(server.requests) == 2 and not other.requests
+
+
 def test_only_a_valid_typed_answer_is_printed(server):
     server.handler = lambda request: answering(request, text='```json\n{"age": 3}\n```')
     assert trimtab("ask", "--schema", "age int", "Hi").json() == {"age": 3}
@@ -125,6 +133,7 @@ def test_ask_imports_nothing_that_it_does_not_use():
         (["ask", "--schema", '{"name": "Ana"}', "Hi"], "not a JSON Schema"),
         (["ask", "-m", "mistral:m", "Hi"], "Set MISTRAL_API_KEY."),
         (["plan", "-m", "groq:a", "-m", "xai:b", "--base-url", "http://127.0.0.1:1", "Hi"], "which provider"),
+        (["ask", "--strict", "--reasoning-budget", "2000", "Hi"], "leave out --strict"),
         (["resolve", "nothing\x1b[2J"], "nothing"),
     ],
 )

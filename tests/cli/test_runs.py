@@ -140,13 +140,38 @@ def after(setup, *args):
     return subprocess.run([sys.executable, "-c", script, *args], capture_output=True, text=True)
 
 
-def test_a_missing_extra_says_how_to_install_it():
-    done = after("sys.modules['temporalio'] = None", "worker", "shop:agent")
-    assert done.returncode == 2 and "pip install '.[temporal]'" in done.stderr
+@pytest.mark.parametrize(
+    ("module", "command", "extra"), [("temporalio", "worker", "temporal"), ("starlette", "ui", "ui")]
+)
+def test_a_missing_extra_says_how_to_install_it(module, command, extra):
+    done = after(f"sys.modules[{module!r}] = None", command, "shop:agent")
+    assert done.returncode == 2 and f"pip install '.[{extra}]'" in done.stderr
+
+
+def test_a_context_is_made_from_the_runs_id():
+    Path("ruled.py").write_text(
+        "import shop, trimtab as tt\n"
+        "agent = tt.Agent('groq:m', tools=[shop.refund], policy=lambda context, call: tt.Deny(context))\n"
+        "def make(id): return 'closed for ' + id"
+    )
+    assert "closed for 7" in trimtab("run", "ruled:agent", "Hi", "--id", "7", "--context", "ruled:make").out
 
 
 def test_ui_gets_its_agents_on_the_store_that_it_shows():
     serve = "lambda store, *, agents, **rest: print(store.backend is agents[0].store.backend, store, rest)"
     setup = f"sys.modules['trimtab.ui'] = types.SimpleNamespace(serve={serve})"
-    done = after(setup, "ui", "shop:agent", "--store", "b.db", "--port", "8123", "--no-open")
-    assert re.search(r"True .*b\.db.* \{'port': 8123, 'open_browser': False\}", done.stdout), done.stderr
+    done = after(
+        setup,
+        "ui",
+        "shop:agent",
+        "--store",
+        "b.db",
+        "--port",
+        "8123",
+        "--no-open",
+        "--context",
+        "builtins:dict",
+    )
+    assert re.search(r"True .*b\.db.* \{'port': 8123, 'open_browser': False, 'context': \{\}", done.stdout), (
+        done.stderr
+    )

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -41,6 +43,23 @@ def load_function(spec: str) -> Callable[..., Any]:
             f"{spec} names no function. Write it as module:function or file.py:function."
         )
     return found
+
+
+def make_context(spec: str, *run_id: str) -> object:
+    """Like a worker's, the function takes nothing, or the run's id if there is one."""
+    make: Callable[..., object] = load_function(spec)
+    if inspect.iscoroutinefunction(make):
+        raise ConfigurationError(f"{spec} is async, which only a worker can await. Give a plain function.")
+    try:
+        inspect.signature(make).bind()
+    except TypeError:
+        make = partial(make, *run_id)
+    except ValueError:  # Built-in types, such as dict, have no signature.
+        pass
+    try:
+        return make()
+    except Exception as error:
+        raise failure(spec, error) from error
 
 
 def connect(agents: Sequence[Agent[Any]], given: options.Options) -> None:

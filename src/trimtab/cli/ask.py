@@ -34,7 +34,8 @@ def prepare(given: options.Options) -> tuple[Client, Conversation]:
         given["system"] = last.system
     models = options.models(given)
     providers = options.providers_of(models)
-    urls = last.base_urls | options.addresses(given["base_url"], providers)
+    urls = {name: url for name, url in options.standing_addresses().items() if name in providers}
+    urls |= last.base_urls | options.addresses(given["base_url"], providers)
     given["base_url"] = [f"{name}={url}" for name, url in urls.items()]
     client = options.client(given, providers)
     prompt = prompts.read_prompt(given["words"], given["attach"])
@@ -93,7 +94,7 @@ def ask(**given: Any) -> Exit:
         flow.end()
 
     _show_costs(response, given["quiet"])
-    if not given["no_save"]:
+    if response.text and not given["no_save"]:  # Providers refuse a history with an empty turn.
         messages: tuple[Message, ...] = (*talk.messages, response.message)
         conversation.save(Conversation(talk.models, talk.system, talk.base_urls, messages))
     if response.finish_reason == "stop":

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import shlex
 import sys
-from collections.abc import Callable
 from contextlib import redirect_stdout
-from functools import partial
 from typing import Any
 
 import click
 
 from trimtab.cli import agents, completion, options, output, prompts, standing
 from trimtab.cli.errors import Exit, message
-from trimtab.core.errors import ConfigurationError, StaleDecisionError
+from trimtab.core.errors import StaleDecisionError
 from trimtab.core.events import TextDelta
 from trimtab.core.messages import Message
 from trimtab.runs import events
@@ -76,7 +73,10 @@ def _drive(spec: str, id: str, prompt: Message | None, given: options.Options) -
         agent = agents.load_agent(spec, given["store"])
         agents.connect([agent], given)
         driver = _Driver(agent, id, given)
-        again = standing.command(agent.store, "resume", spec, id, flags=_flags_to_repeat(given))
+        flags = _flags_to_repeat(given)
+        again = standing.command(
+            agent.store, "resume", spec, id, flags=flags, name_store=bool(given["store"])
+        )
         try:
             result = driver.resume() if prompt is None else driver.start(prompt)
             while result.pending and output.can_ask() and not given["no_input"]:
@@ -118,7 +118,7 @@ class _Driver:
     def __init__(self, agent: Agent[Any], id: str, given: options.Options) -> None:
         self._agent, self._id = agent, id
         self._models = given["model"] or None
-        self._context = _context(given["context"], id) if given["context"] else None
+        self._context = agents.make_context(given["context"], id) if given["context"] else None
         self._watched = sys.stderr.isatty() and not given["quiet"]
         self._live_text = output.on_terminal() and not given["as_json"] and agent._definition.answer is None
         self.showed_answer = False
@@ -163,23 +163,6 @@ def _remark(event: events.RunEvent) -> str | None:
         case events.Restarted(reason):
             return f"Asking again: {reason}"
     return None
-
-
-def _context(spec: str, run_id: str) -> object:
-    """Like a worker's, the function takes the run's id or nothing."""
-    make: Callable[..., object] = agents.load_function(spec)
-    if inspect.iscoroutinefunction(make):
-        raise ConfigurationError(f"{spec} is async, which only a worker can await. Give a plain function.")
-    try:
-        inspect.signature(make).bind()
-    except TypeError:
-        make = partial(make, run_id)
-    except ValueError:  # Built-in types, such as dict, have no signature.
-        pass
-    try:
-        return make()
-    except Exception as error:
-        raise agents.failure(spec, error) from error
 
 
 def _ask_approvals(result: Run[Any]) -> bool:

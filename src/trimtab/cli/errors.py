@@ -7,7 +7,7 @@ from enum import IntEnum
 import click
 
 from trimtab.cli import output
-from trimtab.core.errors import AnswerError, ConfigurationError, TrimtabError, UnknownRunError
+from trimtab.core.errors import AnswerError, ConfigurationError, ModelError, TrimtabError, UnknownRunError
 
 
 class Exit(IntEnum):
@@ -68,6 +68,10 @@ def report(error: Exception) -> Exit:
         output.discard()
         return Exit.USAGE if error.filename else Exit.FAILED
     output.error(message(error))
-    if isinstance(error, ConfigurationError | UnknownRunError):
+    unsendable = isinstance(error, ModelError) and (error.kind, error.delivery) == (
+        "invalid_request",
+        "not_sent",
+    )
+    if unsendable or isinstance(error, ConfigurationError | UnknownRunError):
         return Exit.USAGE
     return Exit.NO_ANSWER if isinstance(error, AnswerError) else Exit.FAILED

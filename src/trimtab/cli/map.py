@@ -200,7 +200,7 @@ def _ask(prompts: Sequence[str | None], given: options.Options) -> tuple[dict[st
     except KeyboardInterrupt:
         again = "the command again without --fresh" if given["fresh"] else "the same command again"
         output.note(
-            f"\nStopped with {len(answered()):,} of {len(ids):,} answered. Run {again} to go on.", end=""
+            f"Stopped with {len(answered()):,} of {len(ids):,} answered. Run {again} to go on.", end=""
         )
         raise
     return dict(zip(keyed.values(), runs, strict=True)), reused

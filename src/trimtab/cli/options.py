@@ -145,10 +145,13 @@ def addresses(entries: Sequence[str], providers: set[str], source: str = "--base
     return urls
 
 
+def standing_addresses() -> dict[str, str]:
+    return addresses(os.environ.get("TRIMTAB_BASE_URL", "").split(), set(), "TRIMTAB_BASE_URL")
+
+
 def client_options(options: Options, providers: set[str]) -> Options:
-    standing = addresses(os.environ.get("TRIMTAB_BASE_URL", "").split(), set(), "TRIMTAB_BASE_URL")
     given = {name: options.get(name) for name in ("allow_http", "profile", "strict", "retries")}
-    given["base_urls"] = standing | addresses(options["base_url"], providers)
+    given["base_urls"] = standing_addresses() | addresses(options["base_url"], providers)
     return {name: value for name, value in given.items() if value is not None}
 
 

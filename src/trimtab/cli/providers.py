@@ -83,6 +83,8 @@ def models(provider: str | None, search: str, as_json: bool, **given: Any) -> No
         output.note("No model matches." if search else f"{provider} lists no models.")
     else:
         output.table(("MODEL", "CONTEXT", "$ IN", "$ OUT"), [_model_row(each) for each in found])
+        if provider is None:
+            output.note("Some are aliases or retired. For a current list: trimtab models PROVIDER", dim=True)
 
 
 def _model_row(model: Listed) -> list[str]:

@@ -15,6 +15,7 @@ from trimtab.runs.store import RunStore
 @options.store
 @click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="Default: any free one.")
 @click.option("--no-open", is_flag=True, help="Print the address, and open no browser.")
+@click.option("--context", metavar="MODULE:FUNCTION", help="Makes one context, for all runs' tools.")
 @options.connection
 def ui(specs: tuple[str, ...], store: str | None, port: int, no_open: bool, **given: Any) -> None:
     """Serve a page of runs on this machine, with an inbox of what waits for a person.
@@ -32,7 +33,8 @@ def ui(specs: tuple[str, ...], store: str | None, port: int, no_open: bool, **gi
     stores = [agent.store for agent in loaded] or [RunStore(store)]
     if any(each.backend is not stores[0].backend for each in stores):
         raise ConfigurationError("These agents keep their runs in different stores. Choose one with --store.")
-    serve(stores[0], port=port, open_browser=not no_open, agents=loaded)
+    context = agents.make_context(given["context"]) if given["context"] else None
+    serve(stores[0], port=port, open_browser=not no_open, agents=loaded, context=context)
 
 
 @click.command(short_help="Drive submitted runs, as one of a fleet.")

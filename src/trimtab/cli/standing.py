@@ -52,13 +52,13 @@ def call_text(call: Call) -> str:
     return output.revealed(f"{output.one_line(call.tool)} {output.json_text(call.arguments)}{reason}")
 
 
-def command(store: RunStore, verb: str, *values: str, flags: str = "") -> str:
+def command(store: RunStore, verb: str, *values: str, flags: str = "", name_store: bool = False) -> str:
     """A line to paste into a shell."""
     words = ["trimtab", "runs", verb]
     is_default = False
     with suppress(TrimtabError):
         is_default = RunStore().backend is store.backend
-    if not is_default:
+    if name_store or not is_default:
         words += ["--store", store.backend.location]
     if any(value.startswith("-") for value in values):
         return " ".join(filter(None, [shlex.join(words), flags, shlex.join(["--", *values])]))

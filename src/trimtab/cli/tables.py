@@ -30,6 +30,7 @@ _EXTENSIONS: dict[str, Format] = {
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
+MAX_CELLS = 200_000_000
 
 
 class Row(Struct):
@@ -95,11 +96,22 @@ def _read_json(text: str, source: str) -> Table:
                 text_of(value)
     except (ValueError, RecursionError) as error:
         raise ConfigurationError(
-            f"{place} cannot be read: {error}. Give one whole JSON object on each line, or one array of them."
+            f"{place} cannot be read: {error}. Give one whole JSON object on each line, or one array "
+            "of them. JSON has no NaN, Infinity or comments."
         ) from None
     columns = list(dict.fromkeys(name for _, record in records for name in record))
+    _check_size(len(records), len(columns), source)
     rows = [Row(number, [record.get(name) for name in columns]) for number, record in records]
     return Table("json" if is_array else "jsonl", columns, rows)
+
+
+def _check_size(rows: int, columns: int, source: str) -> None:
+    """Short rows are padded, so a small file can make a vast table."""
+    if rows * columns > MAX_CELLS:
+        raise ConfigurationError(
+            f"{source} has {rows:,} rows and {columns:,} columns, which is over {MAX_CELLS:,} cells. "
+            "Split it, or leave columns out."
+        )
 
 
 class _Header(Struct):
@@ -178,7 +190,9 @@ def _rows_under(header: _Header, text: str) -> Table:
     table.newline = "\r\n" if text.partition("\n")[0].endswith("\r") else "\n"
     if not header.has_fields:
         return table  # The template will say which column it misses.
-    for line, cells in _records(text, header.delimiter, strict=True, spaced=spaced):
+    records = list(_records(text, header.delimiter, strict=True, spaced=spaced))
+    _check_size(len(records), len(columns), "The file")
+    for line, cells in records:
         if line == header.line or not _filled(cells):
             continue
         if line < header.line or (header.width > 1 and [c.strip(" \ufeff") for c in cells] == columns):

@@ -38,7 +38,8 @@ class Template:
                 listed = ", ".join(repr(name[:60]) for name in columns[:40])
                 raise ConfigurationError(
                     f"The template uses {{{field}}}, but {source} has no such column. "
-                    f"Its columns are {listed}. For a brace that is only text, write \\{{."
+                    f"Its columns are {listed}. For a brace that is only text, write \\{{. "
+                    "If those are a title, put a blank row between it and the header."
                 )
             if len(found) > 1:
                 raise ConfigurationError(
