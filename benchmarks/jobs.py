@@ -163,7 +163,7 @@ def attachment(s: Setting, size: int) -> Work:
 
 
 def argument(s: Setting, size: int) -> Work:
-    calls, wanted = s.calls("argument", size=size), json.loads(scripts.document(size))
+    calls, wanted = s.calls("argument", size=size), scripts.document(size)
     ask, tools = [calls.message("user", QUESTION)], [calls.tool("save", "Save rows.", {"type": "object"})]
     return Work(lambda: check(calls.streamed_arguments(ask, tools), wanted))
 

@@ -60,9 +60,9 @@ class Worker:
 
         if self._work.profile:
             return self._work.profile()
-        with cProfile.Profile() as profile:
+        with cProfile.Profile(time.thread_time) as profile:
             count = self._run(self._work.do, time.perf_counter() + seconds)
-        print(f"The main thread, with its waits, over {count * self._work.units:,} units")
+        print(f"CPU of the main thread over {count * self._work.units:,} units")
         stats = pstats.Stats(profile).strip_dirs()
         stats.sort_stats("tottime").print_stats(25).sort_stats("cumtime").print_stats(35)
 

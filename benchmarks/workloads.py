@@ -47,7 +47,9 @@ _CALLS = [
 
 def _goals() -> Iterator[Workload]:
     for fields, goals in _CALLS:
-        yield from _both(*fields, _LM15, _CALLERS, goals=goals)
+        sync, awaited = _both(*fields, _LM15, _CALLERS, goals=goals)
+        # The slow peers' start-up takes most of a minute to measure, and is nearly all imports either way.
+        yield from (sync, awaited._replace(others=("floor",)) if sync.job == "cold" else awaited)
     many = {"mode": "async", "rounds": 3}
     fields = ("streams", "500 streams at once", "streams", {"size": 500}, "batch")
     yield Workload(*fields, _LM15, ("floor", "openai"), goal=1.4, peak_goal=150, **many)

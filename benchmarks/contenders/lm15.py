@@ -49,5 +49,9 @@ class Calls:
         ]
 
     def streamed_arguments(self, messages, tools):
-        request = lm15.Request(self.model, messages, tools=tools)
-        return lm15.materialize_response(self.lm.stream(request), request).tool_calls[0].input
+        # `materialize_response` would parse all the text so far at each delta, which is far slower.
+        return "".join(
+            event.delta.input
+            for event in self.lm.stream(lm15.Request(self.model, messages, tools=tools))
+            if isinstance(event, lm15.StreamDeltaEvent) and isinstance(event.delta, lm15.ToolCallDelta)
+        )

@@ -34,12 +34,10 @@ class Calls:
             return [event.text async for event in stream if isinstance(event, tt.TextDelta)]
 
     def streamed_arguments(self, messages, tools):
-        import msgspec
-
         with self.client.stream(self.model, messages, tools=tools) as stream:
             for _ in stream:
                 pass
-        return msgspec.json.decode(stream.response.tool_calls[0].arguments)
+        return stream.response.tool_calls[0].arguments
 
 
 class Runs:
