@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from trimtab.core.errors import ConfigurationError, RunBusyError, TrimtabError
@@ -28,11 +29,11 @@ class Resumer:
         self._stop = threading.Event()
         self._scope = Scope(store.backend, context, self._stop)
         self._threads: dict[threading.Thread, str] = {}
-        self._problems: dict[tuple[str, float], str] = {}
+        self._problems: dict[str, tuple[float, str]] = {}
 
     def start(self, run: RunInfo) -> None:
         if run.agent in self.agents:
-            self._problems.pop((run.id, run.created_at), None)
+            self._problems.pop(run.id, None)
             thread = threading.Thread(target=self._drive, args=[run], name="trimtab-resume", daemon=True)
             self._threads[thread] = run.id
             thread.start()
@@ -42,7 +43,8 @@ class Resumer:
 
     def problem(self, run: RunInfo) -> str | None:
         """Why the latest resume could not go on. The log has no record of that."""
-        return self._problems.get((run.id, run.created_at))
+        at, why = self._problems.get(run.id, (0, None))
+        return why if at == run.updated_at else None  # Otherwise something else has taken it on since.
 
     def stop(self) -> bool:
         """Start nothing new. True if some run is still being driven."""
@@ -60,10 +62,15 @@ class Resumer:
         except RunBusyError:
             pass  # Its driver cannot let go without reading the decision.
         except TrimtabError as error:
-            self._problems[run.id, run.created_at] = str(error)
+            self._note(run, str(error))
         except Exception as error:
             logging.getLogger("trimtab").exception("Resuming run %r raised", run.id)
             why = f"It raised {type(error).__name__}. The inspector's terminal has the traceback."
-            self._problems[run.id, run.created_at] = why
+            self._note(run, why)
         finally:
             del self._threads[threading.current_thread()]
+
+    def _note(self, run: RunInfo, why: str) -> None:
+        with suppress(TrimtabError):
+            run = self._scope.store.info(run.id) or run
+        self._problems[run.id] = run.updated_at, why

@@ -6,6 +6,7 @@
 
 const POLL_MS = 1000;
 const HIDDEN_POLL_MS = 10000;
+const NOTICE_MS = 5000;
 // A finger, or a pointer on its way, cannot be seen coming. So a button that has just moved ignores presses.
 const SETTLING_MS = 500;
 const CONTROLS = "a, button, summary, input, select, textarea";
@@ -50,16 +51,22 @@ function patchChildren(node, fresh) {
   const wanted = [...fresh.childNodes].filter((each) => !isSpacing(each));
   const pairs = wanted.map((each) => [unpaired.get(keyOf(each))?.shift(), each]);
   const left = new Set([...unpaired.values()].flat());
-  for (const child of left) {
-    if (isTypedIn(child)) child.dataset.gone = "";
-    else child.remove();
-  }
+  left.forEach(retire);
   let next = node.firstChild;
   for (const [own, model] of pairs) {
     while (own && left.has(next)) next = next.nextSibling;
     if (own && own === next) next = next.nextSibling;
     else node.insertBefore(own ?? model.cloneNode(true), next);
     if (own) patch(own, model);
+  }
+}
+
+// A form that the server no longer shows stays while it holds someone's text.
+function retire(node) {
+  if (!isTypedIn(node)) return node.remove();
+  for (const form of node.matches("form") ? [node] : node.querySelectorAll("form")) {
+    if (isTypedIn(form)) form.dataset.gone = "";
+    else form.remove();
   }
 }
 
@@ -157,6 +164,8 @@ function tell(nodes, isError) {
   close.onclick = () => notice.replaceChildren();
   notice.className = isError ? "trouble" : "";
   notice.replaceChildren(...nodes, close);
+  const needsReading = isError || notice.querySelector(".command");
+  if (!needsReading) setTimeout(() => close.isConnected && close.click(), NOTICE_MS);
 }
 
 async function send(event) {
