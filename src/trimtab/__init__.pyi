@@ -52,7 +52,10 @@ from trimtab.core.response import Plan as Plan
 from trimtab.core.response import Refusal as Refusal
 from trimtab.core.response import Response as Response
 from trimtab.core.response import Usage as Usage
+from trimtab.core.routes import InferenceInfo as InferenceInfo
 from trimtab.core.routes import ModelInfo as ModelInfo
+from trimtab.core.routes import ModelOrigin as ModelOrigin
+from trimtab.core.routes import ModelPricing as ModelPricing
 from trimtab.core.routes import Resolution as Resolution
 from trimtab.core.routes import RouteRule as RouteRule
 from trimtab.core.saved import dump_messages as dump_messages
@@ -61,6 +64,7 @@ from trimtab.fit import ModelCapabilities as ModelCapabilities
 from trimtab.fit import OperationIntent as OperationIntent
 from trimtab.fit import Price as Price
 from trimtab.fit import Profile as Profile
+from trimtab.providers.lm import ProviderLM as ProviderLM
 from trimtab.providers.registry import PROVIDERS as PROVIDERS
 from trimtab.providers.registry import Provider as Provider
 from trimtab.routing import DEFAULT_RULES as DEFAULT_RULES

@@ -8,6 +8,8 @@ import pytest
 
 import trimtab as tt
 from tests.support.agents import Model, calls
+from trimtab.runs import log
+from trimtab.runs.journal import Journal
 
 REFUND = calls(("refund", '{"order": "A1", "amount": 250.10}'))
 
@@ -215,3 +217,48 @@ def test_eight_processes_approving_at_once_pay_once(tmp_path):
     assert [process.exitcode for process in processes] == [0] * 8
     assert ((tmp_path / "paid").read_text(), len(list(tmp_path.glob("won-*")))) == ("paid\n", 1)
     assert agent.load("r").answer == "done"
+
+
+@pytest.mark.parametrize(
+    "predicate", [lambda sum: sum == 5, lambda amt=0: amt > 100, lambda order, amt: True]
+)
+def test_a_predicate_with_another_name_for_a_parameter_is_refused(predicate):
+    with pytest.raises(tt.ConfigurationError, match="not among the tool's parameters"):
+        refunding([], approval=predicate)
+
+
+def test_a_callable_object_and_a_class_method_keep_their_approval():
+    class Refund:
+        @tt.tool(approval=True, name="refund")
+        def __call__(self, order: str, amount: Decimal) -> None: ...
+
+        @classmethod
+        @tt.tool(approval=True)
+        def refund(cls, order: str, amount: Decimal) -> None: ...
+
+    for made in (Refund(), tt.tool(Refund(), timeout=5), Refund.refund):
+        assert Model(REFUND, "done").agent(tools=[made]).run("go").pending
+
+
+def test_an_approval_that_came_in_time_beats_the_expiry():
+    _, agent = refunding([])
+    run = agent.run("go", id="r")
+    stale = Journal.read(agent.store.backend, "r")
+    stale.add(log.Finished(0, "c1", "expired", "too late"))
+    run.approve("c1")
+    stale.rebase()
+    assert not stale.unsaved and stale.state.calls["c1"].approved
+
+
+@pytest.mark.parametrize("reason", [500, ValueError("\udc80")])
+def test_any_reason_for_asking_can_be_read_back(reason):
+    _, agent = refunding([], policy=lambda context, call: tt.Ask(reason))
+    agent.run("go", id="r")
+    assert agent.load("r").pending[0].reason in ("500", "\ufffd")
+
+
+def test_waiting_for_a_run_whose_approval_has_lapsed_times_out():
+    run = refunding([], limits=tt.Limits(approval_seconds=0.05))[1].run("go")
+    time.sleep(0.06)
+    with pytest.raises(TimeoutError, match="unattended"):
+        run.wait(0)

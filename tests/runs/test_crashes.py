@@ -132,3 +132,13 @@ def test_a_disk_that_takes_no_more_gives_a_clear_error_and_starts_no_tool(tmp_pa
 
     assert not in_child(full) and not list(effects)
     assert Model(turn, "done").agent(tools=[pay]).resume("r").answer == "done" and list(effects) == ["paid"]
+
+
+def test_a_call_that_a_crash_left_running_can_be_settled_with_no_resume_first():
+    model = Model(calls(("pay", {})), "done")
+    agent = model.agent(tools=[tt.tool(die, name="pay")])
+    assert in_child(lambda: agent.run("go", id="r"))
+    run = agent.load("r")
+    assert (run.status, [call.id for call in run.uncertain]) == ("unattended", ["c1"])
+    assert run.settle("c1", "paid").uncertain == []
+    assert agent.resume("r").answer == "done" and model.results() == ["paid"]

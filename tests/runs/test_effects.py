@@ -4,6 +4,8 @@ import asyncio
 import contextvars
 import datetime
 import functools
+import pickle
+import sys
 import threading
 import uuid
 
@@ -227,3 +229,35 @@ def test_a_hand_written_schema_is_checked_before_the_function_runs():
     model = Model(calls(("pay", {"n": 0}), ("pay", {"n": 2})), "done")
     model.agent(tools=[tt.tool(lambda n: n * 2, schema=schema)]).run("go")
     assert "Invalid" in model.results()[0] and model.results()[1] == "4"
+
+
+def test_a_repeatable_tools_first_attempt_can_settle_it_late():
+    go = threading.Event()
+    model, agent = paying(
+        lambda ctx: go.wait(20) and "paid" if ctx.attempt == 1 else 1 / 0, repeatable=True, timeout=0.2
+    )
+    run = agent.run("go", id="r")
+    with pytest.raises(tt.RunBusyError):
+        run.retry("c1")
+    go.set()
+    until(lambda: not agent.load("r").uncertain)
+    assert agent.resume("r").answer == "done" and model.results() == ["paid"]
+
+
+def test_a_tool_that_exits_does_not_end_the_program(drive):
+    assert "SystemExit" in drive(paying(lambda ctx: sys.exit(2))[1]).uncertain[0].reason
+
+
+def test_a_sync_run_inside_an_async_tool():
+    _, inner = paying(lambda ctx: "paid", is_async=True, timeout=20)
+    model, outer = paying(lambda ctx: inner.run("go").answer, is_async=True)
+    assert outer.run("go").answer == "done" and model.results() == ["done"]
+
+
+@tt.tool(read_only=True)
+def double(n: int) -> int:
+    return n * 2
+
+
+def test_a_tool_pickles_as_a_function_does():
+    assert pickle.loads(pickle.dumps(double)) is double

@@ -144,3 +144,22 @@ def test_draining_lets_a_running_tool_finish_and_starts_nothing():
     run = asyncio.run(agent.advance("r", stop=stop))
     assert (run.status, run.uncertain, len(model.sent)) == ("unattended", [], 1)
     assert agent.resume("r").answer == "done"
+
+
+@pytest.mark.parametrize("landed", [False, True])
+def test_ctrl_c_while_a_start_is_being_saved_leaves_nothing_uncertain(landed, monkeypatch):
+    ran = []
+    agent = Model(calls(("pay", {})), "done").agent(tools=[tt.tool(lambda: ran.append(1), name="pay")])
+    store = agent.store.backend
+    append = store.append
+
+    def interrupted(commit):
+        monkeypatch.setattr(store, "append", append)
+        landed and append(commit)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(store, "append", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        agent.run("go", id="r")
+    assert (agent.load("r").uncertain, ran) == ([], [])
+    assert (agent.resume("r").turns, ran) == (2, [1])

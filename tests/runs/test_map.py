@@ -62,7 +62,7 @@ def test_concurrency_is_bounded(mapped):
     assert {run.answer for run in runs} == {"ok"} and max(most) == 4
 
 
-@pytest.mark.parametrize(("code", "most"), [(401, 4), (400, 24)])
+@pytest.mark.parametrize(("code", "most"), [(401, 4), (400, 28)])
 def test_a_failure_that_hits_every_item_stops_it_early(mapped, code, most):
     model = Model(status(code))
     with pytest.raises(tt.ModelError, match="Run it again"):
@@ -87,7 +87,7 @@ def test_the_pace_widens_once_for_requests_in_flight_and_recovers():
     for _ in range(30):
         pace.limited(sent_at=1, now=2, delay=1)
     assert pace.take(2.5) == 0.5
-    assert (pace.take(3), pace.take(3)) == (0, pytest.approx(0.05))
+    assert (pace.take(3), pace.take(3)) == (0, pytest.approx(0.02))
     for _ in range(100):
         pace.passed()
     assert (pace.take(4), pace.take(4)) == (0, 0)
@@ -114,3 +114,19 @@ def test_the_bar_shows_the_cost(capsys):
     Model("ok").agent().map(["go"] * 10, progress=True)
     shown = capsys.readouterr()
     assert "10/10" in shown.err and "$0.0001" in shown.err and not shown.out
+
+
+def test_clumps_of_bad_items_stop_nothing_on_any_run(mapped):
+    broken = {str(n) for n in range(60)}
+    agent = Model(lambda body: status(400) if prompt_of(body) in broken else "ok").agent()
+    prompts = [str(n) for n in range(200)]
+    assert [run.outcome for run in mapped(agent, prompts, id="m")].count("failed") == 60
+    broken.remove("59")
+    assert [run.outcome for run in mapped(agent, prompts, id="m")].count("failed") == 59
+
+
+def test_an_item_that_no_longer_fits_the_agent_stops_no_other(mapped, caplog):
+    pay = tt.tool(lambda: 1, name="pay", approval=True)
+    Model(calls(("pay", {}))).agent(tools=[pay]).map(["go"], id="m")[0].approve("c1")
+    runs = mapped(Model("ok").agent(), ["go", "go"], id="m")
+    assert [run.status for run in runs] == ["unattended", "finished"] and "no longer fit" in caplog.text

@@ -76,3 +76,11 @@ def test_a_dropped_async_stream_frees_the_run():
 
     asyncio.run(main())
     assert agent.resume("r").outcome == "completed"
+
+
+def test_any_exception_reaches_the_reader_of_an_async_stream():
+    class Stop(BaseException):
+        pass
+
+    with pytest.raises(Stop):
+        events_of(Model(Stop()).agent(), "async")

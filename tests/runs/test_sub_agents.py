@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 import trimtab as tt
@@ -79,3 +81,25 @@ def test_a_child_is_neither_deleted_nor_resumed_by_itself():
         parent.store.delete(child)
     with pytest.raises(tt.RunConflictError, match="Resume its parent"):
         inner.agent(name="billing").resume(child)
+
+
+def test_a_cancelled_parent_is_listed_with_its_childs_uncertain_call_and_spending():
+    _, _, parent = family(lambda: 1 / 0)
+    run = parent.run("go", id="r").cancel()
+    assert [(info.waiting, info.tokens) for info in parent.store.list(waiting=True)] == [(1, 30)]
+    run.settle("c1/c1", "paid")
+    assert not parent.store.list(waiting=True)
+
+
+def test_a_parent_that_drains_during_its_child_is_listed_as_unattended():
+    _, _, parent = family(lambda: time.sleep(0.2))
+    with parent.stream("go", id="r") as stream:
+        next(event for event in stream if isinstance(event, tt.ToolStarted))
+    assert parent.store.list()[0].status == stream.run.status == "unattended"
+    assert parent.resume("r").answer == "done"
+
+
+def test_giving_a_sub_agent_options_keeps_it_one():
+    child = Model(PAY).agent(name="billing", tools=[tt.tool(lambda: 1, name="pay", approval=True)])
+    run = Model(DELEGATE).agent(tools=[tt.tool(child.as_tool(), timeout=30)]).run("go")
+    assert [call.id for call in run.pending] == ["c1/c1"]

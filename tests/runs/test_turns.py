@@ -221,3 +221,25 @@ def test_set_up_errors_come_before_any_run_or_call(tmp_path):
     with pytest.raises(tt.StoreError, match="runs.db"):
         model.agent(store=tmp_path / "file" / "runs.db").run("go")
     assert not model.sent
+
+
+@pytest.mark.parametrize("choice", ["required", "add"])
+def test_a_forced_call_is_forced_once(choice):
+    model = Model(lambda body: ADD if "tool_choice" in body else "3")
+    assert model.agent(tools=[add], tool_choice=choice).run("go").turns == 2
+
+
+def test_a_prompt_that_a_filter_blocks_with_an_http_error_is_refused():
+    blocked = tt.HttpResponse(400, {}, b'{"error": {"code": "content_filter", "message": "hate"}}')
+    run = Model(blocked).agent().run("go")
+    assert run.outcome == "refused" and "blocked the prompt" in str(run.error)
+
+
+def test_a_spent_budget_ends_a_run_that_has_an_uncertain_call():
+    def slow() -> None:
+        time.sleep(0.3)
+        raise OSError
+
+    limits = tt.Limits(max_seconds=Decimal("0.25"), parallel_tools=1)
+    run = Model(calls(("slow", {}), ("slow", {}))).agent(tools=[slow], limits=limits).run("go")
+    assert run.outcome == "budget_exhausted" and len(run.uncertain) <= 1

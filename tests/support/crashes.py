@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import trimtab as tt
 from tests.support.agents import Model, calls
@@ -88,7 +89,7 @@ def start_after_the_body(monkeypatch):
 
     async def late_save(self, release=False):
         calls = self._calls
-        calls.launch(None, self._run_child)
+        calls.launch(None, partial(self._delegate, self))
         state = self.journal.state
         until(lambda: all(job.done for id, job in calls._jobs.items() if state.calls[id].child is None))
         return await save(self, release)

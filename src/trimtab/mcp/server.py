@@ -12,6 +12,7 @@ import mcp
 import mcp_types as types
 from mcp.shared.exceptions import MCPError
 
+from trimtab.core.context import Context
 from trimtab.core.errors import ConfigurationError, ToolDerivationError, ToolError
 from trimtab.core.messages import Attachment
 from trimtab.core.request import FunctionTool
@@ -97,10 +98,12 @@ class McpServer:
         ]
 
     def _tool(self, listed: types.Tool, prefix: str, options: ToolOptions) -> Tool[..., Any]:
-        async def call(**arguments: Any) -> object:
+        async def call(_context: Context, **arguments: Any) -> object:
             try:
                 result = await asyncio.wrap_future(_submit(self._connection.call(listed.name, arguments)))
             except NotReached as error:
+                if _context.attempt > 1 and options.get("repeatable"):
+                    raise  # An earlier attempt may have got through.
                 raise ToolError(f"Not run: the server cannot be reached ({_root(error)}).") from error
             except MCPError as error:
                 if error.code in _REFUSED_UNRUN:
@@ -132,7 +135,7 @@ class McpServer:
 
 def _submit(work: Coroutine[Any, Any, T]) -> Future[T]:
     """One loop owns the connection, so that sync runs and any number of other loops can share it."""
-    return asyncio.run_coroutine_threadsafe(work, background_loop())
+    return asyncio.run_coroutine_threadsafe(work, background_loop("mcp"))
 
 
 def _root(error: BaseException) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
@@ -251,6 +251,7 @@ def _by_name(functions: Sequence[Callable[..., Any] | Agent[Any]]) -> dict[str, 
     tools: dict[str, Tool[..., Any]] = {}
     for each in functions:
         made = each.as_tool() if isinstance(each, Agent) else each if isinstance(each, Tool) else tool(each)
+        made.needs_approval  # noqa: B018 (it checks a method's predicate)
         if made.name in tools:
             raise ConfigurationError(
                 f"Two tools are named {made.name!r}. Rename one with tool(..., name=...)."
@@ -270,6 +271,10 @@ def _check_options(options: AgentOptions) -> None:
         name = min(unknown)
         near = [k for k in known if f"({name}=" in k] or difflib.get_close_matches(name, known, 1, cutoff=0)
         raise ConfigurationError(f"Agent has no option {name!r}. Did you mean {near[0]}?")
+    kinds: dict[str, Any] = {"limits": Limits, "client": Client, "tools": Collection, "policy": Callable}
+    for option, kind in kinds.items():
+        if (given := options.get(option)) is not None and not isinstance(given, kind):
+            raise ConfigurationError(f"{option} must be a {kind.__name__}, not a {type(given).__name__}.")
     name, attempts = options.get("name", "agent"), options.get("answer_attempts", 2)
     if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= 100:
         raise ConfigurationError(f"name={name!r} cannot name an agent. Use 1 to 100 printable characters.")

@@ -14,7 +14,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from trimtab.core.errors import ConfigurationError, ContextOverflowError, ModelError
+from trimtab.client.options import warn
+from trimtab.core.errors import ConfigurationError, ContextOverflowError, ModelError, RunConflictError
 from trimtab.core.messages import Message, Prompt
 from trimtab.core.response import plus
 from trimtab.runs.definition import Definition
@@ -41,10 +42,8 @@ class MapProgress(Struct, frozen=True):
 
 
 def keyed(id: str, prompts: Prompts) -> dict[str, Prompt]:
-    if isinstance(prompts, str | Message):
-        raise ConfigurationError(
-            "map takes a list of prompts, or a mapping of keys to prompts, not one prompt."
-        )
+    if isinstance(prompts, str | Message) or not isinstance(prompts, Iterable):
+        raise ConfigurationError("map takes a list of prompts, or a mapping of keys to prompts, not this.")
     items: dict[str, Prompt] = {}
     for key, prompt in prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts):
         run_id = check_id(f"{id}/{key}")
@@ -72,14 +71,14 @@ def chunks(
         yield chunk
 
 
-def dooms_all(error: ModelError, streak: int, any_completed: bool) -> bool:
-    """Whether a failure, the last of `streak` alike in a row, would hit the other items too."""
+def dooms_all(error: ModelError, *, long_streak: bool, any_completed: bool) -> bool:
+    """Whether a failure would hit the other items too."""
     if isinstance(error, ContextOverflowError):
         return False
     out_of_credit = error.status == 429 and not error.retryable
     if error.status in (401, 402) or out_of_credit or error.provider_code in _NO_ITEM_CAN_PASS:
         return True
-    return streak >= _SAME_FAILURES and (error.retryable or not any_completed)
+    return long_streak and (error.retryable or not any_completed)
 
 
 class Batch:
@@ -99,7 +98,8 @@ class Batch:
         self._stop = threading.Event()
         self._drivers: set[Driver] = set()
         self._scope = Scope(store, context, self._stop, Pace(), self._drivers)
-        self._todo: deque[tuple[str, bool]] = deque()
+        self._todo: deque[tuple[str, str | None]] = deque()
+        self._failed_before: deque[tuple[str, str | None]] = deque()
         self._runs: dict[str, Run[Any]] = {}
         self._lock = threading.Lock()
         self._progress = MapProgress(len(items))
@@ -109,51 +109,64 @@ class Batch:
         self._streak: tuple[object, int] = (None, 0)
 
     def _plan(self) -> None:
-        store, failed = self._scope.store, []
+        store = self._scope.store
         for chunk in chunks(self._agent, store, self._items):
             for new, standing in chunk:
                 if standing == "failed":
-                    failed.append((new.run.id, False))
+                    self._failed_before.append((new.run.id, standing))
                 elif standing in (None, "working", "unattended", "suspended"):
-                    self._todo.append((new.run.id, standing is None))
+                    self._todo.append((new.run.id, standing))
                 else:
-                    self._done(load(store, new.run.id, self._agent.answer))
-        self._todo += failed  # Last, so that items which always fail cannot keep the others from being tried.
+                    self._done(load(store, new.run.id, self._agent.answer), standing)
+
+    def _take(self) -> tuple[str, str | None] | None:
+        with self._lock:
+            if not self._todo:
+                return self._failed_before.popleft() if self._failed_before else None
+            # Bad items come in clumps, so look at the far end before blaming them all.
+            return self._todo.pop() if self._streak[1] >= _SAME_FAILURES // 2 else self._todo.popleft()
 
     async def _work(self, waiter: Callable[[], Waiter]) -> None:
         try:
-            while not self._stop.is_set():
-                try:
-                    id, known_new = self._todo.popleft()
-                except IndexError:
-                    return
-                new = opening(self._agent, id, self._items[id])
-                run = await when_free(
-                    self._agent, new, self._scope, waiter(), known_new=known_new, reopen=True
-                )
-                if run is not None:
-                    self._done(run)
+            while not self._stop.is_set() and (item := self._take()):
+                if (run := await self._drive(*item, waiter())) is not None:
+                    self._done(run, item[1])
         except BaseException as error:
             self._fail(error)
+
+    async def _drive(self, id: str, standing: str | None, waiter: Waiter) -> Run[Any] | None:
+        agent, store = self._agent, self._scope.store
+        new = opening(agent, id, self._items[id])
+        try:
+            return await when_free(agent, new, self._scope, waiter, known_new=standing is None, reopen=True)
+        except RunConflictError as error:
+            if standing is None:
+                raise
+            warn("%s", error)  # Its input was checked, so it is an open call that no longer fits.
+            return await waiter.call(store, lambda: load(store, id, agent.answer))
 
     def _fail(self, error: BaseException) -> None:
         self._error = self._error or error
         self._stop.set()
 
-    def _done(self, run: Run[Any]) -> None:
+    def _done(self, run: Run[Any], standing: str | None) -> None:
         error = run.error if run.outcome == "failed" else None
         with self._lock:
             self._runs[run.id] = run.slim()
             completed, before = run.outcome == "completed", self._progress
             self._any_completed |= completed
             like = (error.kind, error.status) if isinstance(error, ModelError) else None
-            self._streak = (like, self._streak[1] + 1 if like == self._streak[0] else 1)
-            if isinstance(error, ModelError) and dooms_all(error, self._streak[1], self._any_completed):
-                error.add_note(
-                    "This would hit every item, so the map stopped. Run it again to do what is left."
+            if like is None or standing != "failed":  # An item that fails again says nothing of the others.
+                self._streak = (
+                    like,
+                    (like is not None) + (self._streak[1] if like == self._streak[0] else 0),
                 )
-                # With nothing left to spare, the runs tell the caller more than an exception would.
-                if self._todo or self._streak[1] < _SAME_FAILURES:
+            long_streak = bool(self._todo) and self._streak[1] >= _SAME_FAILURES + self._concurrency
+            if isinstance(error, ModelError):
+                if dooms_all(error, long_streak=long_streak, any_completed=self._any_completed):
+                    error.add_note(
+                        "This would hit every item, so the map stopped. Run it again to do the rest."
+                    )
                     self._fail(error)
             self._progress = MapProgress(
                 before.total,
@@ -190,7 +203,7 @@ class Batch:
                     name="trimtab-map",
                     daemon=True,
                 )
-                for _ in range(min(self._concurrency, len(self._todo)))
+                for _ in range(min(self._concurrency, len(self._todo) + len(self._failed_before)))
             ]
             try:
                 for thread in threads:
@@ -214,6 +227,6 @@ class Batch:
         with self._showing(progress):
             await asyncio.to_thread(self._plan)
             async with asyncio.TaskGroup() as group:
-                for _ in range(min(self._concurrency, len(self._todo))):
+                for _ in range(min(self._concurrency, len(self._todo) + len(self._failed_before))):
                     group.create_task(self._work(Awaiting))
         return self._results()

@@ -10,7 +10,8 @@ from typing import Any
 
 from trimtab.core import spans
 from trimtab.core.context import Context
-from trimtab.core.errors import TrimtabError
+from trimtab.core.errors import ToolError, TrimtabError
+from trimtab.core.text import well_formed
 from trimtab.runs import log, results
 from trimtab.runs.decisions import record
 from trimtab.runs.definition import Definition
@@ -23,7 +24,7 @@ from trimtab.runs.tools import Tool
 from trimtab.runs.waiting import POLL_SECONDS, Waiter
 from trimtab.schema.values import InvalidValue
 
-Delegate = Callable[[CallState, str, Waiter], Coroutine[Any, Any, tuple[Run[Any], State] | None]]
+Delegate = Callable[[CallState, str, Waiter], Coroutine[Any, Any, Run[Any] | None]]
 
 
 def _log_exception(message: str, *values: object, error: BaseException) -> None:
@@ -41,6 +42,7 @@ class Calls:
         self._context = context
         self._values: dict[str, dict[str, Any]] = {}
         self._jobs: dict[str, Job] = {}
+        self._timed_out: list[Job] = []
         self._given_up: list[tuple[Job, CallState]] = []
         self.starting: list[str] = []
         """Recorded as started, but not run until that record is saved."""
@@ -84,9 +86,12 @@ class Calls:
 
         if isinstance(ruling, Deny):
             self._journal.add(results.refused_call(call, "denied", f"Not run: {ruling.reason}", now))
+        elif isinstance(ruling, Ask) and not call.approved and call.unsure:
+            self._journal.add(results.refused_call(call, "denied", "it now needs approval", now))
         elif isinstance(ruling, Ask) and not call.approved:
             seconds = self._agent.limits.approval_seconds
-            self._journal.add(log.Asked(now, call.id, ruling.reason, seconds and now + seconds))
+            reason = None if ruling.reason is None else well_formed(str(ruling.reason))
+            self._journal.add(log.Asked(now, call.id, reason, seconds and now + seconds))
         else:
             nonce = self._journal.state.created.nonce
             child = f"{self._journal.run_id}~{call.id}~{nonce[:6]}" if tool.agent else None
@@ -115,9 +120,10 @@ class Calls:
         state, waiter = self._journal.state, self._waiter
         while self.starting:
             id = self.starting.pop(0)
-            if state.end is not None:  # A cancellation was saved in place of the start.
+            call, values = state.calls.get(id), self._values.pop(id)
+            if call is None or call.phase != "running" or state.end is not None:
+                self.active.discard(id)  # A cancellation or a late result was saved in place of the start.
                 continue
-            call, values = state.calls[id], self._values.pop(id)
             tool = self._agent.tools[call.tool]
             timeout = None if tool.agent else tool.timeout(self._agent.limits.tool_timeout)
             tool_span = (
@@ -139,7 +145,7 @@ class Calls:
             if job.deadline is not None:
                 seconds = min(seconds, job.deadline - time.monotonic())
         ended = await self._waiter.next_job(max(seconds, 0))
-        if ended is not None and not isinstance(ended.error, KeyboardInterrupt | SystemExit):
+        if ended is not None and not isinstance(ended.error, KeyboardInterrupt):
             self._collect(ended)
         elif ended is not None and ended.error is not None:
             raise ended.error
@@ -175,12 +181,14 @@ class Calls:
         limits = self._agent.limits
         if job.error is not None:
             reason = f"it timed out after {job.timeout:g} s" if job.timed_out else None
-            if reason is None and isinstance(job.error, Exception):
+            if reason is None and isinstance(job.error, Exception | SystemExit):
                 _log_exception("Tool %s of run %r raised", call.tool, self._journal.run_id, error=job.error)
             reason = reason or f"it raised {type(job.error).__name__}"
+            running_in = self._running_in(call.id)
             if call.phase == "uncertain":
-                return [log.Doubted(now, call.id, call.reason or reason)], None
-            return [results.after_fault(call, self._agent.tools[call.tool], limits, reason, now)], None
+                return [log.Doubted(now, call.id, call.reason or reason, running_in)], None
+            tool = self._agent.tools[call.tool]
+            return [results.after_fault(call, tool, limits, reason, now, running_in)], None
         try:
             return [results.finished(call, job.value, how, limits.tool_result_bytes, now)], None
         except InvalidValue:
@@ -193,17 +201,21 @@ class Calls:
     def _child_events(
         self, job: Job, call: CallState, now: float
     ) -> tuple[list[log.Event], log.Failure | None]:
-        if not isinstance(job.value, tuple):
+        if not isinstance(job.value, Run):
+            if job.error is None:
+                return [log.Requeued(now, call.id, "its sub-agent was told to stop")], None
             blocked: list[log.Event] = [log.Blocked(now, call.id, 0)]
-            if job.error is None:  # It was told to stop before it began.
-                return blocked, None
             if isinstance(job.error, TrimtabError):
                 return blocked, log.Failure(f"The sub-agent {call.tool} could not run: {job.error}")
             _log_exception("The sub-agent %s raised", call.tool, error=job.error)
             return blocked, log.Failure(f"The sub-agent {call.tool} raised {type(job.error).__name__}.")
 
-        run, state = job.value
-        return results.after_child(call, run, state, self._agent.limits.tool_result_bytes, now)
+        return results.after_child(call, job.value, self._agent.limits.tool_result_bytes, now)
+
+    def _running_in(self, call_id: str) -> str | None:
+        """This process, if an earlier attempt of the call has timed out and still runs."""
+        lives = any(job.call_id == call_id and not job.done for job in self._timed_out)
+        return self._journal.store.process_token() if lives else None
 
     def _give_up(self, job: Job, reason: str) -> None:
         if (call := self._take(job)) is None:
@@ -211,10 +223,13 @@ class Calls:
         token = self._journal.store.process_token()
         tool = self._agent.tools[call.tool]
         self._journal.add(results.after_fault(call, tool, self._agent.limits, reason, time.time(), token))
+        self._timed_out = [job, *(earlier for earlier in self._timed_out if not earlier.done)]
         self._given_up.append((job, call))
 
     def leave(self, reason: str) -> None:
         """The driver is going. Keep the results that have come, and record the rest as they stand."""
+        while self.starting:
+            self._journal.add(log.Requeued(time.time(), self.starting.pop(), reason, unstarted=True))
         for job in list(self._jobs.values()):
             call = self._journal.state.calls.get(job.call_id)
             if job.done and job.error is None:
@@ -236,10 +251,15 @@ class Calls:
     def _late(self, attempt: int, job: Job) -> None:
         def decide(state: State) -> list[log.Event]:
             call = state.calls.get(job.call_id)
-            if call is None or call.phase != "uncertain" or call.attempts != attempt:
+            if call is None or state.created.nonce != self._journal.state.created.nonce:
                 return []
-            same_run = state.created.nonce == self._journal.state.created.nonce
-            return self._tool_events(job, call, "late", time.time())[0] if same_run else []
+            if call.effect == "repeatable":  # Its attempts are one effect, so any one's success counts.
+                wanted = call.phase == "uncertain" or (
+                    job.error is None and not isinstance(job.value, ToolError)
+                )
+            else:
+                wanted = call.phase == "uncertain" and call.attempts == attempt
+            return self._tool_events(job, call, "late", time.time())[0] if wanted else []
 
         try:
             record(self._journal.store, self._journal.run_id, decide, time.time())

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from trimtab.core.errors import RunBusyError, StaleDecisionError
 from trimtab.runs import log
 from trimtab.runs.journal import Journal, amend
-from trimtab.runs.state import CallState, Phase, State
+from trimtab.runs.state import CallState, Phase, State, summary, totals
+from trimtab.runs.steps import LOST
 from trimtab.runs.stores.protocol import Store
 
-Decide = Callable[[CallState, float], log.Event]
 _WORDS: dict[Phase, str] = {
     "queued": "is waiting for the run to be resumed",
     "pending": "awaits approval",
@@ -74,14 +74,55 @@ def record(store: Store, run_id: str, decide: Callable[[State], Sequence[log.Eve
     """
     ids = lineage(store, run_id)
     state = amend(store, run_id, decide, wake=ids[-1])
-    for child, parent in zip(ids, ids[1:], strict=False):
-
-        def wake(above: State, child: str = child) -> list[log.Event]:
-            blocked = [c for c in above.calls.values() if c.child == child and c.phase == "delegated"]
-            return [log.Requeued(now, call.id, "its sub-agent can go on") for call in blocked]
-
-        amend(store, parent, wake, wake=None)
+    for parent in ids[1:]:
+        wake(store, parent, now)
     return state
+
+
+def wake(store: Store, run_id: str, now: float) -> None:
+    """Bring a run's listing into line with its sub-agents."""
+
+    def decide(state: State) -> list[log.Event]:
+        events: list[log.Event] = []
+        for call in state.calls.values():
+            if call.phase != "delegated" or call.child is None or store.info(call.child) is None:
+                continue
+            child = Journal.read(store, call.child).state
+            listed = summary(child)
+            if not state.closed and (listed.phase == "open" or not listed.waiting):
+                events.append(log.Requeued(now, call.id, "its sub-agent can go on"))
+            elif (listed.waiting, *totals(child)) != (call.child_waiting, call.child_usage, call.child_cost):
+                events += (
+                    log.Blocked(now, call.id, listed.waiting),
+                    log.ChildSpent(now, call.id, *totals(child)),
+                )
+        return events
+
+    amend(store, run_id, decide, wake=None)
+
+
+def is_lost(call: CallState) -> bool:
+    """Of a run that has no driver: whether the call is uncertain, though nobody has lived to record that."""
+    return call.phase == "running" and call.effect == "default"
+
+
+def record_lost(store: Store, run_id: str, now: float) -> None:
+    """Only a claim proves that the driver is gone."""
+    if not any(map(is_lost, Journal.read(store, run_id).state.calls.values())):
+        return
+    try:
+        epoch = store.claim(run_id)
+    except RunBusyError:
+        return
+    try:
+        amend(
+            store,
+            run_id,
+            lambda s: [log.Doubted(now, c.id, LOST) for c in s.calls.values() if is_lost(c)],
+            None,
+        )
+    finally:
+        store.release(run_id, epoch)
 
 
 def cancel(store: Store, run_id: str, by: str | None, now: float) -> None:
@@ -93,7 +134,7 @@ def cancel(store: Store, run_id: str, by: str | None, now: float) -> None:
             )
         return [cancelled(now, by)]
 
-    cancel_children(store, record(store, run_id, decide, now), now)
+    cancel_children(store, run_id, record(store, run_id, decide, now), now)
 
 
 def cancelled(now: float, by: str | None = None) -> log.Ended:
@@ -101,8 +142,10 @@ def cancelled(now: float, by: str | None = None) -> log.Ended:
     return log.Ended(now, "cancelled", failure=log.Failure(why), by=by)
 
 
-def cancel_children(store: Store, state: State, now: float) -> None:
-    for call in state.calls.values():
-        # One that is not stored yet will look at its parent before it does anything.
-        if call.child is not None and store.info(call.child) is not None:
-            cancel_children(store, amend(store, call.child, lambda _: [cancelled(now)], wake=None), now)
+def cancel_children(store: Store, run_id: str, state: State, now: float) -> None:
+    # One that is not stored yet will look at its parent before it does anything.
+    children = [call.child for call in state.calls.values() if call.child and store.info(call.child)]
+    for child in children:
+        cancel_children(store, child, amend(store, child, lambda _: [cancelled(now)], wake=None), now)
+    if children:
+        wake(store, run_id, now)

@@ -28,6 +28,8 @@ class Ready(Struct, frozen=True):
 
     setup: Setup
     prepared: Prepared
+    unforced: Prepared
+    """For the turns after the first call. Forced to call on every turn, a model could only repeat itself."""
     event: log.Configured
     record: bytes
 
@@ -55,15 +57,24 @@ class Definition(Struct):
             event = log.Configured(
                 0, tuple(map(str, self.models)), msgspec.Raw(log.encode(setup)), tuple(map(str, switched_to))
             )
-            ready = self.latest = Ready(
-                setup, self.client.prepare(setup, self.answer), event, log.encode(event)
-            )
+            prepared, unforced = self.client.prepare(setup, self.answer), _unforced(setup)
+            later = prepared if unforced is None else self.client.prepare(unforced, self.answer)
+            ready = self.latest = Ready(setup, prepared, later, event, log.encode(event))
         return ready
 
 
 def with_caching(setup: Setup) -> Setup:
     """Each turn of a run repeats the one before, so marking the prompt cache pays unless someone said no."""
-    targets = [replace(each, intent=replace(each.intent, cache_by_default=True)) for each in setup.targets]
+    return _with_intent(setup, cache_by_default=True)
+
+
+def _unforced(setup: Setup) -> Setup | None:
+    forced = setup.targets[0].intent.tool_choice not in (None, "auto", "none")
+    return _with_intent(setup, tool_choice=None) if forced else None
+
+
+def _with_intent(setup: Setup, **changes: object) -> Setup:
+    targets = [replace(each, intent=replace(each.intent, **changes)) for each in setup.targets]
     return replace(setup, targets=tuple(targets))
 
 

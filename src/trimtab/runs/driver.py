@@ -11,20 +11,20 @@ from typing import Any
 
 from msgspec import Struct
 
-from trimtab.client.steps import Again, Prepared
+from trimtab.client.steps import Again
 from trimtab.core import spans
 from trimtab.core.errors import ModelError, TrimtabError
 from trimtab.core.events import StreamEvent
 from trimtab.core.response import Response, plus
 from trimtab.runs import decisions, log, results
 from trimtab.runs.calls import Calls
-from trimtab.runs.definition import Definition
+from trimtab.runs.definition import Definition, Ready
 from trimtab.runs.events import Restarted, RunStarted, announce
 from trimtab.runs.journal import Journal
 from trimtab.runs.pace import Pace
 from trimtab.runs.policy import Call
 from trimtab.runs.run import Run, load_child, view
-from trimtab.runs.state import CallState, State
+from trimtab.runs.state import CallState, summary
 from trimtab.runs.steps import Admit, Stop, Wait, next_step, out_of_turns, over_budget
 from trimtab.runs.stores.protocol import RunLostError, Store
 from trimtab.runs.waiting import Waiter
@@ -42,15 +42,21 @@ class Scope(Struct, frozen=True):
     """Kept up to date with those at work."""
     parent: Driver | None = None
 
+    @property
+    def draining(self) -> bool:
+        if self.parent is not None:
+            return self.parent.gone or self.parent.draining
+        return self.stop is not None and self.stop.is_set()
 
-Delegate = Callable[["Driver", CallState, str, Waiter], Coroutine[Any, Any, tuple[Run[Any], State] | None]]
+
+Delegate = Callable[["Driver", CallState, str, Waiter], Coroutine[Any, Any, Run[Any] | None]]
 
 
 class Driver:
     def __init__(
         self,
         agent: Definition,
-        prepared: Prepared,
+        ready: Ready,
         journal: Journal,
         scope: Scope,
         waiter: Waiter,
@@ -61,7 +67,7 @@ class Driver:
         self.journal = journal
         self.children: dict[str, Driver] = {}
         self.asking = False
-        self._prepared = prepared
+        self._ready = ready
         self._waiter = waiter
         self._delegate = delegate
         self._calls = Calls(agent, journal, waiter, scope.context)
@@ -133,10 +139,7 @@ class Driver:
 
     @property
     def draining(self) -> bool:
-        stop, parent = self.scope.stop, self.scope.parent
-        if parent is not None:
-            return parent.gone or parent.draining
-        return self._waiter.detached or (stop is not None and stop.is_set())
+        return self._waiter.detached or self.scope.draining
 
     async def _save(self, release: bool = False) -> bool:
         """False if someone else wrote first. The step must then be decided again."""
@@ -147,7 +150,7 @@ class Driver:
             await waiter.call(journal.store, journal.rebase)
             return False
         events = journal.saved()
-        self._calls.launch(self._span, self._run_child)
+        self._calls.launch(self._span, partial(self._delegate, self))
         self._calls.let_go()
         if waiter.streaming:
             self._seen.update(journal.state.calls)
@@ -158,8 +161,9 @@ class Driver:
         return True
 
     async def _ask(self) -> None:
-        journal, prepared, pace = self.journal, self._prepared, self.scope.pace
+        journal, pace = self.journal, self.scope.pace
         state, began = journal.state, time.time()
+        prepared = self._ready.unforced if state.call_count else self._ready.prepared
         if pace is not None and (delay := pace.take(began)):
             await self._calls.wait(began + delay)
             return
@@ -194,10 +198,7 @@ class Driver:
                 pace.passed()
             self._record_reply(result, verdict, began, now)
         if isinstance(verdict, ModelError):
-            outcome, failure = self._over_budget(now) or ("failed", None)
-            if outcome != "budget_exhausted":
-                outcome, failure = "failed", log.Failure.of(verdict)
-            journal.add(log.Ended(now, outcome, failure=failure))
+            journal.add(results.after_last_failure(verdict, self._over_budget(now), now))
         elif again is not None and self._shown:
             why = str(result) if isinstance(result, ModelError) else "the reply is being asked for again"
             await self._waiter.emit(Restarted(why))
@@ -275,9 +276,6 @@ class Driver:
         left = limit - self._seconds(now) + 0.01 if limit else float("inf")
         return min(left, parent._time_left(now)) if parent else left
 
-    async def _run_child(self, call: CallState, task: str, waiter: Waiter) -> tuple[Run[Any], State] | None:
-        return await self._delegate(self, call, task, waiter)
-
     async def _wake_children(self) -> bool:
         """Queue again each sub-agent that no longer waits for a person."""
         journal, woke = self.journal, False
@@ -292,15 +290,20 @@ class Driver:
 
     def _conclude(self) -> Run[Any]:
         if self.journal.state.closed:
-            decisions.cancel_children(self.journal.store, self.journal.state, time.time())
-        return Run(self.journal, self.agent.answer)
+            decisions.cancel_children(
+                self.journal.store, self.journal.run_id, self.journal.state, time.time()
+            )
+        run: Run[Any] = Run(self.journal, self.agent.answer)
+        if run.status == "unattended" and summary(self.journal.state).phase == "suspended":
+            # A sub-agent's call was decided just as this driver left, too late to be listed here.
+            decisions.wake(self.journal.store, run.id, time.time())
+        return run
 
     def _interrupted(self, by: str) -> None:
         """Save what is known and give the run up, so that it can be resumed at once."""
         journal, lost = self.journal, False
         assert journal.epoch is not None
         try:
-            journal.unsaved = [event for event in journal.unsaved if type(event) is not log.Started]
             journal.rebase()
             self._calls.leave(f"its run was interrupted by {by}")
             while not journal.store.append(journal.commit(release=True)):
@@ -318,5 +321,5 @@ class Driver:
 def _view(call: CallState) -> Call:
     try:
         return view(call)
-    except (ValueError, TypeError, RecursionError):  # Arguments that are no JSON object.
+    except (ValueError, TypeError, ArithmeticError, RecursionError):  # Arguments that are no JSON object.
         return Call(call.id, call.tool, {})

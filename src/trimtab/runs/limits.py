@@ -36,5 +36,7 @@ class Limits(Struct, frozen=True, kw_only=True):
                 continue
             if type(value) not in (int, float, Decimal) or value != value or value <= 0:
                 raise ConfigurationError(f"Limits({name}={value!r}) is not valid. Pass a number above zero.")
+            if type(value) is Decimal and name != "max_cost":
+                force_setattr(self, name, float(value))
         if self.max_cost is not None:
             force_setattr(self, "max_cost", Decimal(str(self.max_cost)))

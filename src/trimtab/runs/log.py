@@ -165,6 +165,8 @@ class Requeued(CallEvent, frozen=True):
     reason: str
     by: str | None = None
     delay: float = 0
+    unstarted: bool = False
+    """Its driver left between saving the start and running the body."""
 
 
 class Blocked(CallEvent, frozen=True):

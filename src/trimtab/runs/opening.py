@@ -25,12 +25,13 @@ from trimtab.runs.definition import (
 from trimtab.runs.driver import Driver, Scope
 from trimtab.runs.journal import Journal
 from trimtab.runs.run import Run, load
-from trimtab.runs.state import CallState, State, apply, begin
-from trimtab.runs.stores.protocol import NewRun, RunInfo
+from trimtab.runs.state import CallState, apply, begin
+from trimtab.runs.stores.protocol import NewRun, RunInfo, Store
 from trimtab.runs.waiting import POLL_SECONDS, Waiter
 
 ID_LENGTH = 500
 _TITLE_LENGTH = 120
+_LETTING_GO_SECONDS = 0.1
 
 
 class Opening(Struct, frozen=True):
@@ -53,8 +54,8 @@ def new_id() -> str:
     return "r_" + os.urandom(8).hex()
 
 
-def check_id(id: object) -> str:
-    if not isinstance(id, str) or not id.isprintable() or not 0 < len(id) <= ID_LENGTH:
+def check_id(id: object, longest: int = ID_LENGTH) -> str:
+    if not isinstance(id, str) or not id.isprintable() or not 0 < len(id) <= longest:
         raise ConfigurationError(
             f"{str(id)[:80]!r} ({type(id).__name__}) cannot be a run's id. "
             f"Use a str of 1 to {ID_LENGTH} printable characters."
@@ -99,7 +100,7 @@ async def start(
     state = begin(new.created)
     apply(state, ready.event)
     journal = Journal(store, id, state, len(records), epoch)
-    return await Driver(agent, ready.prepared, journal, scope, waiter, _delegate).drive()
+    return await Driver(agent, ready, journal, scope, waiter, _delegate).drive()
 
 
 async def resume(
@@ -116,8 +117,7 @@ async def resume(
 
     switched_to = models or switch_in_force(agent, journal.state)
     fresh = with_caching(await waiter.setup(agent, switched_to or agent.models))
-    journal.epoch = epoch = await waiter.claim(store, id, lambda: store.claim(id))
-    assert epoch is not None
+    journal.epoch = epoch = await _claim(store, id, waiter)
     try:
         await waiter.call(store, journal.catch_up)
         state = journal.state
@@ -130,16 +130,26 @@ async def resume(
     except BaseException:
         await waiter.call(store, lambda: store.release(id, epoch))
         raise
-    return await Driver(agent, ready.prepared, journal, scope, waiter, _delegate).drive()
+    return await Driver(agent, ready, journal, scope, waiter, _delegate).drive()
+
+
+async def _claim(store: Store, id: str, waiter: Waiter) -> int:
+    """A driver that has just been cancelled lets go from another thread, so a busy run gets a moment."""
+    deadline = time.monotonic() + _LETTING_GO_SECONDS
+    while True:
+        try:
+            return await waiter.claim(store, id, lambda: store.claim(id)) or 0
+        except RunBusyError:
+            if time.monotonic() > deadline:
+                raise
+            await waiter.next_job(_LETTING_GO_SECONDS / 4)
 
 
 async def when_free(
     agent: Definition, new: Opening, scope: Scope, waiter: Waiter, **how: bool
 ) -> Run[Any] | None:
     """Like `start`, but wait for a driver that is still letting go. None if told to stop first."""
-    while not (
-        scope.parent.draining or scope.parent.gone if scope.parent else scope.stop and scope.stop.is_set()
-    ):
+    while not scope.draining:
         try:
             return await start(agent, new, scope, waiter, **how)
         except RunBusyError:
@@ -147,11 +157,8 @@ async def when_free(
     return None
 
 
-async def _delegate(
-    parent: Driver, call: CallState, task: str, waiter: Waiter
-) -> tuple[Run[Any], State] | None:
+async def _delegate(parent: Driver, call: CallState, task: str, waiter: Waiter) -> Run[Any] | None:
     agent = parent.agent.tools[call.tool].agent
     assert agent is not None and call.child is not None
     new = opening(agent, call.child, task, parent=parent.journal.run_id)
-    run = await when_free(agent, new, replace(parent.scope, parent=parent), waiter, reopen=True)
-    return (run, run.journal().state) if run else None
+    return await when_free(agent, new, replace(parent.scope, parent=parent), waiter, reopen=True)

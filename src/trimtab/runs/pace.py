@@ -2,8 +2,7 @@
 
 import threading
 
-_FIRST_GAP = 0.05
-_LONGEST_GAP = 10.0
+_FIRST_GAP = 0.02
 
 
 class Pace:
@@ -27,7 +26,7 @@ class Pace:
         with self._lock:
             # Requests that were already in flight say nothing about the new pace.
             if sent_at >= self._slowed_at:
-                self._gap = min(max(self._gap * 2, _FIRST_GAP), _LONGEST_GAP)
+                self._gap = max(min(self._gap * 2, delay), _FIRST_GAP)
                 self._slowed_at = now
             self._next = max(self._next, now + delay)
 

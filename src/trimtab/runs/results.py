@@ -8,12 +8,12 @@ import msgspec
 from trimtab.client.steps import Again, Answered, Calls, Cut, Invalid, Paused, Refused
 from trimtab.core.errors import ModelError, ToolError
 from trimtab.core.messages import Attachment, Message
-from trimtab.core.response import Response
+from trimtab.core.response import Refusal, Response
 from trimtab.core.text import well_formed
 from trimtab.runs import log
 from trimtab.runs.limits import Limits
 from trimtab.runs.state import CallState, State
-from trimtab.runs.steps import Tools, without_result
+from trimtab.runs.steps import Stop, Tools, without_result
 from trimtab.runs.tools import Tool
 from trimtab.schema.values import InvalidValue, encode_result
 
@@ -86,6 +86,14 @@ def after_failure(state: State, error: ModelError, again: Again | None, now: flo
     )
 
 
+def after_last_failure(error: ModelError, over_budget: Stop | None, now: float) -> log.Ended:
+    if over_budget is not None and over_budget[0] == "budget_exhausted":  # The time limit cut the call short.
+        return log.Ended(now, over_budget[0], failure=over_budget[1])
+    if error.provider_code == "content_filter":  # Azure reports a blocked prompt as an HTTP error.
+        return log.Ended(now, "refused", failure=log.Failure(str(Refusal("prompt", str(error)))))
+    return log.Ended(now, "failed", failure=log.Failure.of(error))
+
+
 def check_call(call: CallState, tools: Tools) -> dict[str, Any] | str:
     """The call's typed arguments, or why it cannot be run."""
     tool = tools.get(call.tool)
@@ -147,15 +155,17 @@ def after_fault(
 
 
 def after_child(
-    call: CallState, run: "Run[Any]", state: State, limit: int, now: float
+    call: CallState, run: "Run[Any]", limit: int, now: float
 ) -> tuple[list[log.Event], log.Failure | None]:
     """The events for a sub-agent that has stopped, and why its parent must fail, if it must."""
-    spent = log.ChildSpent(now, call.id, run.usage, run.cost)
+    spent, state = log.ChildSpent(now, call.id, run.usage, run.cost), run.journal().state
     end = state.end
     # A child that failed may have had effects. Told of the failure, the model would delegate them again.
-    if end is None or end.outcome == "failed" or run.blocked:
+    if run.blocked or run.outcome == "failed":
         blocked = log.Blocked(now, call.id, len(run.pending) + len(run.uncertain))
         return [spent, blocked], end.failure if end and end.outcome == "failed" else None
+    if end is None:
+        return [spent, log.Requeued(now, call.id, "its sub-agent has more to do")], None
     value: object = state.text if end.answer is None else end.answer
     if end.outcome != "completed":
         ran = ", ".join(dict.fromkeys(state.effects))

@@ -19,6 +19,7 @@ from trimtab.runs.limits import Limits
 from trimtab.runs.policy import Call
 from trimtab.runs.results import finished, plain_arguments
 from trimtab.runs.state import CallState, Phase, State, fold, sendable, summary
+from trimtab.runs.steps import LOST
 from trimtab.runs.stores.protocol import Outcome, Status, Store
 from trimtab.schema.values import InvalidValue, TypeCodec
 
@@ -72,6 +73,12 @@ class Run(Generic[T_co]):
     def __repr__(self) -> str:
         return f"Run(id={self.id!r}, status={self.status!r}, outcome={self.outcome!r})"
 
+    def __deepcopy__(self, memo: object) -> Run[T_co]:
+        return self
+
+    def __reduce__(self) -> str:
+        raise TypeError(f"Run {self.id!r} holds an open store. Pass its id, and load it where it is needed.")
+
     @property
     def _full(self) -> State:
         return self._state or fold(self.events)
@@ -108,7 +115,7 @@ class Run(Generic[T_co]):
     @property
     def pending(self) -> list[Call]:
         """Calls that await approval, with those of sub-agents."""
-        return [] if self._state is None or self._state.closed else self._open("pending", "")
+        return self._open("pending", "")
 
     @property
     def uncertain(self) -> list[Call]:
@@ -122,6 +129,8 @@ class Run(Generic[T_co]):
         for call in self._state.calls.values():
             if call.phase == phase and not call.expired(self._at):
                 calls.append(view(call, prefix))
+            elif phase == "uncertain" and self.status == "unattended" and decisions.is_lost(call):
+                calls.append(msgspec.structs.replace(view(call, prefix), reason=LOST))
             elif self._children and call.id in self._children:
                 calls += self._children[call.id]._open(phase, f"{prefix}{call.id}/")
         return calls
@@ -207,9 +216,14 @@ class Run(Generic[T_co]):
         if info is None or info.status in ("finished", "suspended"):
             if (run := self.reload()).status in ("finished", "suspended"):
                 return run
-        elif deadline is not None and time.monotonic() > deadline:
-            hint = "Wait longer." if info.status == "working" else "Check that a worker serves its agent."
-            raise WaitTimeoutError(f"Run {self.id!r} is still {info.status}. {hint}", run_id=self.id)
+        if deadline is not None and time.monotonic() > deadline:
+            working = info is not None and info.status == "working"
+            why = (
+                "working. Wait longer"
+                if working
+                else "unattended. Resume it, or start a worker for its agent"
+            )
+            raise WaitTimeoutError(f"Run {self.id!r} is still {why}.", run_id=self.id)
         return None
 
     def approve(self, call_id: str, by: str | None = None) -> Run[T_co]:
@@ -254,6 +268,8 @@ class Run(Generic[T_co]):
         seen = next((call.attempts for call in self._open(phase, "") if call.id == path), None)
         run_id, own_id = decisions.owner_of(self._store, self.id, path)
         now = time.time()
+        if phase == "uncertain":
+            decisions.record_lost(self._store, run_id, now)
 
         def checked(state: State) -> list[log.Event]:
             call = decisions.open_call(state, run_id, own_id, phase, now)
@@ -290,7 +306,10 @@ def _brief(call: Call) -> str:
 def load(store: Store, run_id: str, codec: TypeCodec | None) -> Run[Any]:
     journal = Journal.read(store, run_id)
     info = None if journal.state.end else store.info(run_id)
-    return Run(journal, codec, working=info is not None and info.status == "working")
+    # A log that has grown since it was read had a driver then.
+    return Run(
+        journal, codec, working=info is not None and (info.status == "working" or info.events > journal.size)
+    )
 
 
 def load_child(store: Store, call: CallState) -> Run[Any] | None:

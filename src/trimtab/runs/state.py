@@ -4,7 +4,8 @@ A run alternates between asking the model and working through the calls of its r
 through the phases of `TRANSITIONS`. The next model turn waits until every call is done.
 
 One rule carries the promise that nothing is done twice: a call leaves `running` for `queued` only if its
-tool was declared safe to run again, and leaves `uncertain` only by a person's word or its own late result.
+body never began or its tool was declared safe to run again, and leaves `uncertain` only by a person's word or
+its own late result.
 """
 
 from collections.abc import Iterable
@@ -37,6 +38,8 @@ TRANSITIONS: dict[tuple[Phase, type[log.CallEvent]], Phase] = {
     ("uncertain", log.Requeued): "queued",
     ("uncertain", log.Doubted): "uncertain",
     ("delegated", log.Requeued): "queued",
+    ("delegated", log.Blocked): "delegated",
+    ("delegated", log.ChildSpent): "delegated",
 }
 NOTHING = Usage(0, 0, 0, 0, 0)
 FREE = Decimal(0)
@@ -116,7 +119,11 @@ def admits(state: State, event: log.Event) -> bool:
         call = state.calls.get(event.call)
         if call is None or (call.phase, type(event)) not in TRANSITIONS:
             return False
-        return not state.closed or (call.phase == "uncertain" and not isinstance(event, log.Requeued))
+        if type(event) is log.Finished and event.how == "expired" and call.phase != "pending":
+            return False  # An approval got there first.
+        return not state.closed or (
+            call.phase in ("uncertain", "delegated") and type(event) is not log.Requeued
+        )
     return not state.closed or isinstance(event, log.Replied | log.AttemptFailed)
 
 
@@ -146,8 +153,10 @@ def apply(state: State, event: log.Event) -> None:
         state.end = None
     elif type(event) is log.Ended:
         state.end = event
-        for call in state.calls.values():
-            if state.closed and (call.phase == "running" or call.unsure) and may_have_acted(call):
+        for call in state.calls.values() if state.closed else ():
+            if call.child is not None and call.phase != "done":
+                call.phase, call.child_waiting = "delegated", 0
+            elif (call.phase == "running" or call.unsure) and may_have_acted(call):
                 call.phase, call.reason = "uncertain", call.reason or "the run ended while it was running"
 
 
@@ -194,7 +203,10 @@ def _apply_to_call(state: State, call: CallState, event: log.CallEvent) -> None:
     elif type(event) is log.Doubted:
         call.reason, call.running_in = event.reason, event.running_in
     elif type(event) is log.Requeued:
-        call.unsure = before == "running" and call.effect == "repeatable"
+        if event.unstarted:
+            call.attempts -= 1
+        else:
+            call.unsure = before == "running" and call.effect == "repeatable"
         call.not_before = event.at + event.delay if event.delay else 0
     elif type(event) is log.Blocked:
         call.child_waiting = event.waiting
@@ -244,8 +256,10 @@ def summary(state: State) -> Summary:
     for call in state.calls.values():
         if call.phase == "uncertain":
             waiting += 1
-        elif not state.closed:
-            waiting += call.child_waiting if call.phase == "delegated" else call.phase == "pending"
+        elif call.phase == "delegated":
+            waiting += call.child_waiting
+        elif call.phase == "pending" and not state.closed:
+            waiting += 1
     usage, cost = totals(state)
     phase: Literal["open", "suspended", "finished"]
     phase = "finished" if state.end else "suspended" if _waits(state) else "open"

@@ -13,6 +13,7 @@ from trimtab.runs.stores.protocol import Outcome
 from trimtab.runs.tools import Tool
 
 Tools = Mapping[str, Tool[..., Any]]
+LOST = "its process stopped"
 Stop = tuple[Outcome, log.Failure]
 
 
@@ -48,7 +49,7 @@ def next_step(
     later = None
     for call in state.calls.values():
         if call.phase == "running" and call.id not in active:
-            return without_result(call, tools.get(call.tool), limits, "its process stopped", now, delay=0)
+            return without_result(call, tools.get(call.tool), limits, LOST, now, delay=0)
         if call.expired(now):
             return log.Finished(now, call.id, "expired", "Not run: nobody approved the call in time.", True)
         if call.phase == "queued" and may_start:
@@ -57,15 +58,11 @@ def next_step(
             later = min(later or call.not_before, call.not_before)
     if active or later:
         return Wait(later)
-    if stop is not None and (stop[0] == "failed" or not _needs_a_person(state)):
+    if stop is not None:
         return log.Ended(now, stop[0], failure=stop[1])
     if state.calls or draining:
         return "leave"
     return Wait(state.not_before) if state.not_before > now else "ask"
-
-
-def _needs_a_person(state: State) -> bool:
-    return any(call.phase == "uncertain" for call in state.calls.values())
 
 
 def without_result(

@@ -12,9 +12,11 @@ import msgspec
 
 from trimtab.core.errors import ConfigurationError, RunConflictError
 from trimtab.runs import log, stores
+from trimtab.runs.opening import check_id
 from trimtab.runs.run import Run, load
 from trimtab.runs.stores.protocol import Outcome, RunInfo, Status, Store
 
+_ANY_ID = 10_000  # A sub-agent's id is longer than its parent's.
 EXPORT_FORMAT = "trimtab.run.v1"
 
 
@@ -30,7 +32,7 @@ class RunStore:
 
     def load(self, id: str) -> Run[Any]:
         """Any agent's run. Decisions work on it; its answer is plain JSON."""
-        return load(self.backend, id, None)
+        return load(self.backend, check_id(id, _ANY_ID), None)
 
     def list(
         self,
@@ -85,7 +87,7 @@ class RunStore:
 
     def delete(self, *ids: str) -> int:
         """Remove runs with their sub-agents' runs. Their ids can then start new runs, effects and all."""
-        for info in self.backend.infos(ids).values():
+        for info in self.backend.infos([check_id(id, _ANY_ID) for id in ids]).values():
             if info.parent is not None:
                 raise RunConflictError(
                     f"Run {info.id!r} is part of run {info.parent!r}, which would do its work again. "
@@ -96,6 +98,10 @@ class RunStore:
 
     def prunable(self, older_than: timedelta, *, agent: str | None = None) -> Sequence[RunInfo]:
         """Finished runs last changed before then, less those that failed or have an uncertain call."""
+        if not isinstance(older_than, timedelta):
+            raise ConfigurationError(
+                f"older_than={older_than!r} has no unit. Pass timedelta(days=30) or such."
+            )
         before = time.time() - older_than.total_seconds()
         found = self.backend.find(agent=agent, status="finished", updated_before=before)
         return [info for info in found if info.outcome != "failed" and not self._unsettled(info)]

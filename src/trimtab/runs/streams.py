@@ -111,7 +111,9 @@ class AsyncRunStream(_Stream[T]):
         async def drive() -> None:
             try:
                 await waiter.emit(await work(waiter))
-            except Exception as error:
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:
                 await waiter.emit(error)
 
         self._waiter, self._task = waiter, asyncio.create_task(drive())

@@ -21,7 +21,7 @@ _Inbox = SimpleQueue[Callable[[], Callable[[], object] | None]]
 class _Threads:
     def __init__(self) -> None:
         self.idle: list[_Inbox] = []
-        self.loop: AbstractEventLoop | None = None
+        self.loops: dict[str, AbstractEventLoop] = {}
         self.lock = threading.Lock()
 
 
@@ -55,12 +55,15 @@ def _serve(inbox: _Inbox) -> None:
         del report
 
 
-def background_loop() -> AbstractEventLoop:
-    """One loop for the process, since a client that async tools share is bound to its first loop."""
+def background_loop(name: str = "tools") -> AbstractEventLoop:
+    """One loop of each name for the process, since a client that async tools share is bound to its first."""
     import asyncio
 
+    # A sync run inside an async tool blocks that tool's loop, so its own async tools need another.
+    if name == "tools" and (own := threading.current_thread().name).startswith("trimtab-loop-tools"):
+        name = own.removeprefix("trimtab-loop-") + "+"
     with _threads.lock:
-        if _threads.loop is None:
-            _threads.loop = asyncio.new_event_loop()
-            threading.Thread(target=_threads.loop.run_forever, name="trimtab-loop", daemon=True).start()
-        return _threads.loop
+        if name not in _threads.loops:
+            loop = _threads.loops[name] = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name=f"trimtab-loop-{name}", daemon=True).start()
+        return _threads.loops[name]

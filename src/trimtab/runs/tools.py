@@ -22,6 +22,7 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 Values = dict[str, Any]
+_ALL_ARGUMENTS = ("arguments", "args", "kwargs", "kw", "params", "a", "_")
 Approval = bool | Callable[..., object]
 
 
@@ -36,7 +37,7 @@ class ToolOptions(TypedDict, total=False):
     repeatable: bool
     """Running it again with the same `Context.idempotency_key` has no further effect."""
     approval: Approval
-    """True, or a predicate that takes some of the tool's parameters by name, or one dict of them all."""
+    """True, or a predicate that takes some of the tool's parameters by name, or `arguments` for them all."""
     timeout: float | None
 
 
@@ -71,12 +72,17 @@ class Tool(Generic[P, R]):
     def __init__(self, function: Callable[P, R], options: ToolOptions) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self.__trimtab_options__ = options
+        self.options = options
         label = getattr(function, "__name__", repr(function))
         if unknown := options.keys() - ToolOptions.__optional_keys__:
             known = ", ".join(sorted(ToolOptions.__optional_keys__))
             raise ConfigurationError(f"Tool {label} has no option {min(unknown)!r}. The options are {known}.")
-        if (timeout := options.get("timeout")) is not None and not timeout > 0:
+        if not isinstance(options.get("schema", FunctionTool("")), FunctionTool):
+            raise ConfigurationError(
+                f"The schema of {label} must be a FunctionTool(name, description, parameters)."
+            )
+        timeout = options.get("timeout")
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise ConfigurationError(
                 f"Tool {label} has timeout={timeout!r}. Pass seconds above zero, or None."
             )
@@ -92,13 +98,10 @@ class Tool(Generic[P, R]):
             else "default"
         )
         self.is_async = inspect.iscoroutinefunction(function)
-        # A method cannot be derived until it is bound to an object.
-        if next(iter(signature(function).parameters), None) not in ("self", "cls"):
-            self.needs_approval  # noqa: B018
 
     @functools.cached_property
     def derivation(self) -> ToolDerivation | _Handwritten:
-        options = self.__trimtab_options__
+        options = self.options
         if "schema" in options:
             return _Handwritten(self._function, options["schema"])
         return derive(
@@ -123,10 +126,10 @@ class Tool(Generic[P, R]):
             offered = list(made.tool.parameters.get("properties", ()))
         else:  # By Python name, which an alias makes differ from the schema's.
             offered = [each.name for each in made.parameters if each.schema is not None]
-        return _predicate(self.__trimtab_options__.get("approval", False), self.name, offered)
+        return _predicate(self.options.get("approval", False), self.name, offered)
 
     def timeout(self, default: float | None) -> float | None:
-        return self.__trimtab_options__.get("timeout", default)
+        return self.options.get("timeout", default)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)
@@ -138,7 +141,11 @@ class Tool(Generic[P, R]):
     def __get__(self, instance: object, owner: type) -> Tool[..., R]:
         if instance is None or not inspect.isfunction(self._function):
             return self
-        return Tool(self._function.__get__(instance, owner), self.__trimtab_options__)
+        return Tool(self._function.__get__(instance, owner), self.options)
+
+    def __reduce__(self) -> str:
+        """By name, as a function is."""
+        return str(vars(self).get("__qualname__"))
 
     def __repr__(self) -> str:
         return f"Tool({self._function!r})"
@@ -149,33 +156,31 @@ def _predicate(approval: Approval, tool: str, offered: list[str]) -> Callable[[V
         return (lambda values: True) if approval else None
     parameters = signature(approval).parameters
     named = [n for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    unknown = [n for n in named if n not in offered and parameters[n].default is inspect.Parameter.empty]
-    if not unknown:
-        if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            return lambda values: approval(**values)
+    unknown = [name for name in named if name not in offered]
+    required = [name for name in unknown if parameters[name].default is inspect.Parameter.empty]
+    if not required and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return lambda values: approval(**values)
+    if not required and (not named or unknown != named):
         return lambda values: approval(**{name: values[name] for name in named if name in values})
-
-    import difflib
-
-    # A mistyped name must not be handed the whole dict: comparing it would be False, and approve nothing.
-    if len(parameters) == 1 and not difflib.get_close_matches(unknown[0], offered, cutoff=0.75):
+    # Any other name is a slip. Handed the dict, `env == "prod"` would be False, and nobody would be asked.
+    if len(parameters) == 1 and unknown[0] in _ALL_ARGUMENTS:
         return approval
     raise ConfigurationError(
-        f"The approval predicate of {tool} takes {unknown[0]!r}, which is not among the tool's "
+        f"The approval predicate of {tool} takes {(required or unknown)[0]!r}, which is not among the tool's "
         f"parameters ({', '.join(offered)}). Use those names, or `arguments` for a dict of them."
     )
 
 
-def _declared(function: object) -> ToolOptions:
-    """The options of a tool inside partials and decorators, so that wrapping one never drops its approval."""
-    options: ToolOptions = {}
-    while function is not None and not hasattr(function, "__trimtab_options__"):
-        function = (
-            function.func
-            if isinstance(function, functools.partial)
-            else getattr(function, "__wrapped__", None)
-        )
-    return getattr(function, "__trimtab_options__", options)
+def _inner_tool(function: object) -> Tool[..., Any] | None:
+    """A tool inside partials, decorators and callable objects, so that wrapping never drops its approval."""
+    while function is not None and not isinstance(function, Tool):
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif isinstance(call := inspect.getattr_static(function, "__call__", None), Tool):
+            function = call
+        else:
+            function = getattr(function, "__wrapped__", None)
+    return function
 
 
 @overload
@@ -191,4 +196,13 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
             f"A tool must be a function, not a {type(function).__name__}. "
             "To give one a hand-written schema, use tool(function, schema=FunctionTool(...))."
         )
-    return Tool(function._function if isinstance(function, Tool) else function, _declared(function) | options)
+    inner = _inner_tool(function)
+    made = Tool(
+        inner._function if inner and inner is function else function,
+        inner.options | options if inner else options,
+    )
+    made.agent = inner.agent if inner else None
+    # Mistakes show at definition, but a method cannot be derived until it is bound to an object.
+    if next(iter(signature(function).parameters), None) not in ("self", "cls"):
+        made.needs_approval  # noqa: B018
+    return made

@@ -73,6 +73,7 @@ class ScriptedModel(CannedTransport):
             "scripted", "chat", "http://localhost/scripted", default_key="made-up-key", quirks=quirks
         )
         self.client = Client(providers=[row], transport=self, env={})
+        self._overrun: AssertionError | None = None
         self._ids = itertools.count(1)
 
     @contextmanager
@@ -89,6 +90,8 @@ class ScriptedModel(CannedTransport):
         finally:
             for each, (models, client) in zip(definitions, before, strict=True):
                 each.models, each.client, each.latest = models, client, None
+        if self._overrun:  # Inside a sub-agent, the error only failed that run.
+            raise self._overrun
         if self.steps:
             raise AssertionError(f"The script has {len(self.steps)} steps left, from {self.steps[0]!r}.")
 
@@ -96,7 +99,8 @@ class ScriptedModel(CannedTransport):
         body = msgspec.json.decode(request.body)
         self.requests.append(body)
         if not self.steps:
-            raise AssertionError(f"The script has no step left for this message: {body['messages'][-1]}")
+            self._overrun = AssertionError(f"The script has no step left for: {body['messages'][-1]}")
+            raise self._overrun
         step = self.steps.popleft()
         if inspect.isfunction(step):
             step = step(body)
