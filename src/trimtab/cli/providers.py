@@ -43,7 +43,7 @@ class Listed(Struct):
 
 def bundled() -> list[tuple[str, str]]:
     """Each provider and model in the bundled table."""
-    return [(name, id) for name in PROVIDERS for id in table._section("models.json", name)]
+    return [(name, id) for name in PROVIDERS for id in table.listed(name)]
 
 
 def _listed(provider: str, id: str, window: int | None = None) -> Listed:

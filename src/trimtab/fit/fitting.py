@@ -19,6 +19,7 @@ from trimtab.fit.capabilities import ModelCapabilities, Record
 from trimtab.fit.draft import CACHES_UNASKED, NEVER_REASONS, Draft
 from trimtab.fit.hosts import listed_extra, route
 from trimtab.fit.intent import OperationIntent
+from trimtab.fit.overrides import record_overrides
 from trimtab.fit.reasoning import fit_reasoning
 from trimtab.fit.schemas import (
     Projector,
@@ -146,9 +147,13 @@ def fit(
     draft.adjust("grammar", wanted_grammar(draft, schema), grammar, why)
     tool_projections = fit_strict_tools(draft, tools, projector)
 
-    draft.add_raw(listed_extra(draft))
+    request = Request(model, extra=draft.raw or None, **draft.fields)
+    if extra := listed_extra(draft):
+        draft.add_raw(extra)
+        plain, request = request, replace(request, extra=draft.raw)
+        record_overrides(draft, plain, request)
     fitted = Fitted(
-        request=Request(model, extra=draft.raw or None, **draft.fields),
+        request=request,
         adjustments=tuple(draft.adjustments),
         schema_held=held,
         wrapped=schema is not answer_schema,

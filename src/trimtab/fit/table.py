@@ -25,6 +25,11 @@ def _section(name: str, key: str) -> Any:
     return msgspec.json.decode(_sections(name).get(key, b"{}"))
 
 
+def listed(provider: str) -> list[str]:
+    """Ids to show people. An entry with no output limit may be just a spelling that a price list knows."""
+    return [id for id, entry in _section("models.json", provider).items() if "max_output_tokens" in entry]
+
+
 def look_up(row: Provider, model: str) -> dict[str, Any]:
     """The fields of `ModelCapabilities` that the table has for this model."""
     maker = row.quirks.models_of or row.name
