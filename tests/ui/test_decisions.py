@@ -6,6 +6,8 @@ import pytest
 import trimtab as tt
 from tests.support.agents import MODEL, Model, calls, first, status, until
 from tests.support.inspector import Shop, Visitor
+from trimtab.runs import log
+from trimtab.runs.journal import amend
 from trimtab.ui.resumer import Resumer
 
 
@@ -127,6 +129,20 @@ def test_a_cancelled_run_keeps_its_uncertain_call_in_the_inbox_to_be_settled():
     assert not inbox.offers("retry")
     assert "Nothing waits" in visitor.post(*inbox.offers("settle"), text="It was paid").words
     assert len(shop.paid) == len(shop.model.sent) == 1
+
+
+@pytest.mark.parametrize("resumed_meanwhile", [False, True])
+def test_a_call_cut_off_by_a_crash_is_to_be_settled_and_not_approved(resumed_meanwhile):
+    shop = Shop()
+    shop.agent.run("Pay", id="r").approve("c1")
+    visitor = Visitor(shop.agent)
+    amend(visitor.store.backend, "r", lambda state: [log.Started(state.clock, "c1", "default")], None)
+    page = visitor.get("run", id="r")
+    assert "its process stopped" in page.words and "} uncertain" in page.words and not page.offers("approve")
+    if resumed_meanwhile:
+        shop.agent.resume("r")
+    visitor.post(*page.offers("settle"), text="It was paid")
+    assert shop.model.results() == ["It was paid"] and not shop.paid
 
 
 def test_a_lapsed_approval_cannot_be_given():

@@ -24,29 +24,30 @@ DONE = {
 
 
 class Question(Struct, frozen=True):
-    """A call that waits for a person."""
+    """A call that waits for a person: for approval if it is pending, and otherwise to be settled."""
 
     run_id: str
     """The run that made the call, which may be a sub-agent's."""
     agent: str
     call: CallState
+    reason: str | None
     seal: str
     closed: bool
 
 
 def seal(state: State, call: CallState | None = None) -> str:
     """Names one incarnation of a run, or one attempt at a call in it. Ids alone can be used again."""
-    shown = call and (call.id, call.phase, call.attempts, call.tool, call.arguments)
+    shown = call and (call.id, call.phase == "pending", call.attempts, call.tool, call.arguments)
     return hashlib.sha256(msgspec.json.encode((state.created.nonce, shown))).hexdigest()[:32]
 
 
 def questions(run: Run[Any], load: Callable[[str], Run[Any]]) -> Iterator[Question]:
     state = run.journal().state
-    waiting = [call.id for call in (*run.uncertain, *run.pending)]
-    own, through = set(waiting), {id.partition("/")[0] for id in waiting}
+    reasons = {call.id: call.reason for call in (*run.uncertain, *run.pending)}
+    through = {id.partition("/")[0] for id in reasons}
     for call in state.calls.values():
-        if call.id in own:
-            yield Question(run.id, run.agent, call, seal(state, call), state.closed)
+        if call.id in reasons:
+            yield Question(run.id, run.agent, call, reasons[call.id], seal(state, call), state.closed)
         elif call.id in through and call.child is not None:
             yield from questions(load(call.child), load)
 

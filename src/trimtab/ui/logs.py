@@ -47,9 +47,9 @@ class Logs:
             info = self.info(run_id)
         self._keep(run_id, current)
         journal = Journal(self._store, run_id, current.state, len(current.events))
-        return Shown(
-            info, Run(journal, None, working=info.status == "working"), current.state, current.entries
-        )
+        # A log that has grown since `info` was read had a driver then.
+        working = info.status == "working" or journal.size > info.events
+        return Shown(info, Run(journal, None, working=working), current.state, current.entries)
 
     def _read(self, info: RunInfo) -> Log | None:
         """None if the run was replaced by another of its id meanwhile."""

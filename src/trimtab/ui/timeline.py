@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from trimtab.client.steps import Setup
 from trimtab.core.messages import Message, Part, ToolCall
 from trimtab.runs import log
+from trimtab.runs.decisions import is_lost
 from trimtab.runs.state import CallState, State, apply, begin
 
 Kind = Literal["message", "setup", "reply", "call", "failure", "correction", "resumed", "ended"]
@@ -106,7 +107,9 @@ _ENDINGS: dict[log.How, str] = {
 }
 
 
-def call_status(call: CallState, closed: bool, now: float) -> str:
+def call_status(call: CallState, closed: bool, unattended: bool, now: float) -> str:
+    if unattended and call.phase == "running":
+        return "uncertain" if is_lost(call) else "interrupted"
     if call.result is not None:
         return (
             "failed" if call.result.is_error and call.result.how in ("returned", "late") else call.result.how
