@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support.cluster import Postgres, Temporal
+from tests.support.cluster import Postgres, Temporal, sql
 from trimtab.runs.stores.postgres import _stores
 
 
@@ -15,7 +15,8 @@ def no_real_servers(monkeypatch):
 
 @pytest.fixture(scope="session")
 def postgres():
-    with Postgres() as server:
+    # Only processes are killed here, and recovery is slow when it has to sync every file.
+    with Postgres(fsync=False) as server:
         yield server
 
 
@@ -33,3 +34,4 @@ def url(postgres):
         _, store = _stores.popitem()
         store._leases.forked()  # Forget claims that the test left, or they would be renewed for ever.
         store.close()
+    sql(postgres.url(), f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")

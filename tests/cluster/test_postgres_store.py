@@ -13,7 +13,6 @@ from tests.support.cluster import PASSWORD, sql
 from tests.support.stores import commit, eventually, new, python
 from trimtab.core.errors import RunBusyError, StoreError
 from trimtab.runs.stores import open_store, postgres_server
-from trimtab.runs.stores.leases import LIVE
 from trimtab.runs.stores.protocol import RunLostError
 
 pytestmark = pytest.mark.cluster
@@ -122,11 +121,22 @@ def test_an_outage_is_waited_out_off_the_event_loop_and_frees_no_claim(postgres,
             appending = asyncio.create_task(store.aappend(commit("a", 1, b"1", epoch=epoch)))
             await asyncio.sleep(0.3)
             assert not appending.done()
-        assert sql(url, f"SELECT count(*) FROM trimtab_runs WHERE {LIVE}") == [(2,)]
+        assert len(store.find(status="working")) == 2
         return await appending
 
     assert asyncio.run(main())
     assert store.read("a") == [b"0", b"1"]
+
+
+def test_a_recovery_that_takes_longer_than_a_lease_frees_no_claim(url):
+    store = open_store(url)
+    store.submit([(new("a"), [b"0"])])
+    age = "UPDATE trimtab_runs SET claim = 1, renewed_at = now() - interval '1 hour'"
+    sql(url, f"{age}; UPDATE trimtab_recovered SET at = at - interval '1 hour'")
+    eventually(lambda: store.info("a").status == "unattended")  # The server's start is now long past.
+    sql(url, "TRUNCATE trimtab_recovered")  # As recovery does.
+    with pytest.raises(RunBusyError):
+        open_store(url + "?application_name=rival").claim("a")
 
 
 def test_an_outage_that_lasts_is_an_error_and_a_release_during_it_lapses(postgres, url, monkeypatch):

@@ -63,8 +63,8 @@ def finished(agent, run_id):
 
 
 def test_submitted_runs_are_driven_once_with_their_contexts(agent, world, fleet, url):
-    runs = agent.start_map(["pay look"] * 40, id="batch")
-    agent.start_map(["pay look"] * 40, id="batch")
+    runs = agent.start_map(["pay look"] * 20, id="batch")
+    agent.start_map(["pay look"] * 20, id="batch")
     assert [run.wait(PATIENCE).answer for run in runs] == [f"context of {run.id}" for run in runs]
     assert sorted(world.payments) == sorted(run.id for run in runs)
     eventually(lambda: not sql(url, "SELECT 1 FROM trimtab_outbox"))

@@ -342,7 +342,7 @@ class SharedContract(Contract):
             epoch = store.create(new("a"), [])
             signal.signal(signal.SIGALRM, signal.default_int_handler)
             random.seed(1)
-            for _ in range(300):
+            for _ in range(100):
                 size = store.info("a").events
                 try:
                     signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1.5e-3))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import pwd
+import re
 import shutil
 import signal
 import socket
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import psycopg
 
-PREFIX = Path(__file__).parents[2] / ".servers" / "cluster"
+PREFIX = Path(__file__).resolve().parents[2] / ".servers" / "cluster"
 PASSWORD = "made-up-hunter2"
 
 
@@ -83,6 +84,9 @@ class Postgres(_Server):
     stop_signal = signal.SIGQUIT
     _names = itertools.count()
 
+    def __init__(self, fsync=True):
+        self.fsync = fsync
+
     def prepare(self):
         self.bin = PREFIX / "bin"
         (self.folder / "password").write_text(PASSWORD)
@@ -100,14 +104,16 @@ class Postgres(_Server):
         self.bin = self.folder / "bin"
         self.bin.mkdir()
         for name in "postgres", "initdb":
-            shutil.copy(PREFIX / "bin" / name, self.bin)
+            (self.bin / name).write_bytes(_relocated((PREFIX / "bin" / name).read_bytes(), self.folder))
+            (self.bin / name).chmod(0o755)
         user = pwd.getpwnam("nobody")
         for path in self.folder, *self.folder.rglob("*"):
             os.lchown(path, user.pw_uid, user.pw_gid)
         self.identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
 
     def command(self):
-        return self.bin / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""
+        options = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync={self.fsync}"
+        return self.bin / "postgres", *options.split()
 
     def url(self, database="postgres"):
         return f"postgresql://app:{PASSWORD}@127.0.0.1:{self.port}/{database}"
@@ -135,6 +141,16 @@ class Temporal(_Server):
     def ready(self):
         command = "operator", "namespace", "describe", "--namespace", "default", "--address", self.address
         return self.spawn(PREFIX / "bin" / "temporal", *command).wait() == 0
+
+
+def _relocated(program, folder):
+    """conda writes its prefix into programs and pads it with NULs, which leaves room for another."""
+
+    def move(found):
+        path = found[0].rstrip(b"\0").replace(bytes(PREFIX), bytes(folder))
+        return path.ljust(len(found[0]), b"\0") if len(path) < len(found[0]) else found[0]
+
+    return re.sub(re.escape(bytes(PREFIX)) + rb"[^\0]*\0+", move, program)
 
 
 def sql(url, statement, values=None):

@@ -14,7 +14,7 @@ from trimtab.runs.stores.outbox import RETRY_SECONDS, Outbox
 from trimtab.temporal.workflow import WAKE, WORKFLOW
 
 POLL_SECONDS = 0.1
-BATCH = 32
+BATCH = 16
 
 log = logging.getLogger("trimtab.temporal")
 

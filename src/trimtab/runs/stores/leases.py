@@ -16,9 +16,10 @@ from trimtab.runs.stores.rows import is_token, new_claim
 LEASE_SECONDS = 8
 RENEW_SECONDS = 2.0
 
-# Nobody could renew while the server was down, so its start counts as a renewal.
+# Nobody could renew while the server was down, so its start, and the end of its recovery, count as renewals.
 LIVE = f"""(renewed_at IS NOT NULL
-    AND greatest(renewed_at, pg_postmaster_start_time()) > now() - interval '{LEASE_SECONDS} seconds')"""
+    AND greatest(renewed_at, pg_postmaster_start_time(), (SELECT max(at) FROM trimtab_recovered))
+        > now() - interval '{LEASE_SECONDS} seconds')"""
 
 # A row that is locked is being appended to, which renews it. Waiting for it could deadlock.
 _RENEW = """UPDATE trimtab_runs SET renewed_at = now() WHERE key IN (

@@ -28,6 +28,7 @@ MIGRATIONS = [
         renewed_at timestamptz, submitted boolean NOT NULL, fingerprint text NOT NULL, title text NOT NULL
     ) WITH (fillfactor = 80);
     CREATE INDEX trimtab_runs_by_age ON trimtab_runs (created_at, key) WHERE parent IS NULL;
+    CREATE INDEX trimtab_runs_waiting ON trimtab_runs (created_at, key) WHERE parent IS NULL AND waiting > 0;
     CREATE INDEX trimtab_runs_by_parent ON trimtab_runs (parent) WHERE parent IS NOT NULL;
     CREATE TABLE trimtab_events (
         run bigint, number integer, checksum bigint NOT NULL, writer bigint, body bytea NOT NULL,
@@ -37,6 +38,7 @@ MIGRATIONS = [
         due timestamptz NOT NULL DEFAULT now());
     CREATE INDEX trimtab_outbox_due ON trimtab_outbox (agent, due);
     CREATE TABLE trimtab_processes (token bigint PRIMARY KEY, renewed_at timestamptz NOT NULL);
+    CREATE UNLOGGED TABLE trimtab_recovered (at timestamptz NOT NULL);
     """,
 ]
 """Entry n takes a store from format n to n + 1. Released entries never change."""
@@ -102,6 +104,9 @@ class Server:
                     return work(db)
             except PoolClosed:
                 continue
+            except KeyboardInterrupt:
+                self.close()  # It may have struck inside the pool, which would then be a connection short.
+                raise
             except psycopg.Error as error:
                 lost = isinstance(error, psycopg.OperationalError) and not error.sqlstate
                 transient = lost or (error.sqlstate or "").startswith(_TRANSIENT)
@@ -122,11 +127,12 @@ class Server:
                 # Not through the pool, which reports a refused login only as a timeout.
                 with psycopg.connect(self._conninfo, autocommit=True) as db:
                     self._migrate(db)
+                    _admit(db)
                 self._reached = True
                 self._pool = ConnectionPool(
                     self._conninfo,
                     kwargs={"autocommit": True},
-                    configure=_configure,
+                    configure=_admit,
                     min_size=0,
                     max_size=POOL_SIZE,
                     max_idle=60,
@@ -164,6 +170,13 @@ class Server:
             if self._reached:
                 advice += " A write that was under way may have been stored: load the run to see."
         return StoreError(f"Cannot use the store at {self.location}: {cause}. {advice}")
+
+
+def _admit(db: Connection) -> None:
+    """A crash or failover empties an unlogged table, so the first to return notes when the outage ended."""
+    _configure(db)
+    if not db.execute("SELECT 1 FROM trimtab_recovered").fetchall():
+        db.execute("INSERT INTO trimtab_recovered VALUES (now())")
 
 
 def _configure(db: Connection) -> None:

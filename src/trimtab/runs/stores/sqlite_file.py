@@ -30,6 +30,7 @@ MIGRATIONS: list[tuple[str, ...]] = [
             updated_at REAL NOT NULL, epoch INTEGER NOT NULL, claim INTEGER,
             fingerprint TEXT NOT NULL, title TEXT NOT NULL)""",
         "CREATE INDEX trimtab_runs_by_age ON trimtab_runs (parent, created_at)",
+        "CREATE INDEX trimtab_runs_waiting ON trimtab_runs (parent, created_at) WHERE waiting > 0",
         "CREATE INDEX trimtab_runs_claimed ON trimtab_runs (claim) WHERE claim IS NOT NULL",
         # `place` is the run's key << 32 | the event's number: a log lies together, with no index to write.
         """CREATE TABLE trimtab_events (
@@ -63,7 +64,7 @@ class SqliteFile:
         self.path = path
         self._connection: sqlite3.Connection | None = None
         self._identity: tuple[int, int] | None = None
-        self._pins: list[int] = []
+        self._pins: dict[int, int] = {}
         self._mutex = threading.Lock()
         self._user: int | None = None
         with _files_mutex:
@@ -229,15 +230,19 @@ class SqliteFile:
         if sys.platform == "linux":
             self._version(db)  # A read makes SQLite open both files and lock them first.
             for path, byte in (self.path, 0x40000002), (self.path + "-shm", 128):
-                self._pins.append(os.open(path, os.O_RDONLY))
-                set_lock(self._pins[-1], byte, "shared")
+                fd = os.open(path, os.O_RDONLY)
+                self._pins[fd] = byte
+                set_lock(fd, byte, "shared")
 
     def _disconnect(self) -> None:
         db, self._connection = self._connection, None
-        while self._pins:
-            os.close(self._pins.pop())
+        pins, self._pins = self._pins, {}
+        for fd, byte in pins.items():
+            set_lock(fd, byte, "none")
         if db is not None:
             db.close()
+        for fd in pins:  # Last, since closing one drops SQLite's own locks.
+            os.close(fd)
 
     __del__ = _disconnect
 
