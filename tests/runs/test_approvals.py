@@ -77,8 +77,9 @@ def test_an_approval_does_not_carry_to_a_new_run_with_the_same_id():
     old = agent.run("go", id="r")
     agent.store.delete("r")
     agent.run("another", id="r")
-    with pytest.raises(tt.StaleDecisionError):
-        old.approve("c1")
+    for late in (lambda: old.approve("c1"), old.cancel):
+        with pytest.raises(tt.StaleDecisionError):
+            late()
 
 
 def test_calls_in_a_callers_history_never_run():

@@ -94,6 +94,18 @@ class Agent(Generic[T_co]):
         return self._definition.name
 
     @property
+    def models(self) -> tuple[str, ...]:
+        return self._definition.models
+
+    @property
+    def client(self) -> Client:
+        return self._definition.client
+
+    @property
+    def answer_schema(self) -> JsonSchema | None:
+        return self._definition.answer_schema
+
+    @property
     def store(self) -> RunStore:
         return store_at(self._where)
 

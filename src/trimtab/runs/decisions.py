@@ -125,8 +125,12 @@ def record_lost(store: Store, run_id: str, now: float) -> None:
         store.release(run_id, epoch)
 
 
-def cancel(store: Store, run_id: str, by: str | None, now: float) -> None:
+def cancel(store: Store, run_id: str, nonce: str, by: str | None, now: float) -> None:
     def decide(state: State) -> list[log.Event]:
+        if state.created.nonce != nonce:
+            raise StaleDecisionError(
+                f"Run {run_id!r} was deleted and begun anew. Load it again.", run_id=run_id
+            )
         if state.end is not None and state.end.outcome not in ("failed", "cancelled"):
             raise StaleDecisionError(
                 f"Run {run_id!r} has already finished as {state.end.outcome}, so there is nothing to cancel.",

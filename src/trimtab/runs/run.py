@@ -258,7 +258,7 @@ class Run(Generic[T_co]):
 
     def cancel(self, by: str | None = None) -> Run[T_co]:
         """End the run and its sub-agents. A running tool is uncertain until its result comes."""
-        decisions.cancel(self._store, self.id, _name(by), time.time())
+        decisions.cancel(self._store, self.id, self._full.created.nonce, _name(by), time.time())
         return self.reload()
 
     def _decide(
