@@ -140,3 +140,12 @@ def test_a_refused_schema_starts_no_ladder_but_a_refused_generation_does():
     assert (raised.value.kind, len(server.calls)) == ("rejected", 1)
     with scripted(failure(400, "Failed to generate JSON", code="json_validate_failed"), GOOD) as (client, _):
         assert client.complete("groq:openai/gpt-oss-120b", "Count", answer=int).answer == 7
+
+
+def test_a_rejecter_that_is_not_pinned_is_the_one_ignored():
+    profile = Profile.from_dict({"default": {"providers": {"order": ["Alpha"]}}})
+    steps = rejection("Google"), rejection("Gamma"), GOOD
+    with scripted(*steps, metadata=METADATA, profile=profile) as (client, server):
+        assert client.complete(ROUTED, "Count", answer=int).answer == 7
+    pins = ["alpha"]
+    assert ladder(server) == [(pins, None, True), (pins, ["google-vertex"], True), (pins, None, False)]

@@ -83,6 +83,10 @@ def test_no_price_is_borrowed(name):
     assert price(Usage(10, 5), known(name)) is None
 
 
+def test_a_model_on_this_machine_costs_nothing():
+    assert price(Usage(10, 5), known("local:acme/small")) == 0
+
+
 def test_a_snapshot_has_its_own_price_or_its_models():
     assert known("openai:gpt-4o-2024-05-13").prices != known("openai:gpt-4o").prices
     assert known("openai-chat:gpt-4o").prices == known("openai:gpt-4o").prices != ()
@@ -127,6 +131,7 @@ def test_the_data_files_hold_only_known_providers_and_fields():
         "Permission is hereby granted" in source["notice"] for source in models.pop("about")["sources"]
     )
     assert set(families.pop("same_prices")) <= PROVIDERS.keys()
+    assert families.pop("show_reasoning").keys() <= PROVIDERS.keys()
     for name in ("about", "gateway_models", "gateway_hosts"):
         del families[name]
     assert families.keys() | models.keys() <= PROVIDERS.keys()

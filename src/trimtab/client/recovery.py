@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ LONGEST_BACKOFF = 8.0
 LONGEST_SERVER_DELAY = 60.0
 _DROP_BLOCK = {"prefix_mismatch_behavior": "drop_block"}
 _REJECTION_PHRASES = ("does not match the expected schema", "failed_generation")
+_ABOUT_THOUGHTS = r"(?i)reasoning[. ]summar|thinking\S*\.display|include_?thoughts"
 
 
 def after_failure(
@@ -25,7 +27,9 @@ def after_failure(
 ) -> Again | ModelError:
     """All models draw on one budget, yet moving to a model that has not been tried is always allowed."""
     if not error.retryable:
-        return error
+        if progress.fallback.hide_reasoning or not _refuses_thoughts(error):
+            return error
+        return Again(replace(progress, fallback=replace(progress.fallback, hide_reasoning=True)))
     failures = progress.failures + 1
     if progress.target + 1 < len(targets):
         failed, following = targets[progress.target : progress.target + 2]
@@ -43,6 +47,11 @@ def after_failure(
         doublings = min(max(progress.failures - progress.target, 0), 10)
         delay = min(FIRST_DELAY * 2**doublings, LONGEST_BACKOFF) * (1 - jitter / 2)
     return Again(replace(progress, failures=failures), delay)
+
+
+def _refuses_thoughts(error: ModelError) -> bool:
+    """OpenAI gives reasoning summaries only to verified organizations, and not for every model."""
+    return error.status == 400 and re.search(_ABOUT_THOUGHTS, str(error)) is not None
 
 
 def draw_jitter() -> float:
@@ -64,9 +73,13 @@ def after_rejection(error: ModelError, progress: Progress, request: Request, tar
     order = routing.get("order") or () if target.intent.providers and isinstance(routing, dict) else ()
     order = [host for host in order if host not in fallback.ignore_hosts]
     named = host_slug(str(error).partition("Upstream error from ")[2].partition(":")[0], target.capabilities)
-    position = next((i for i, host in enumerate(order) if host.partition("/")[0].lower() == named.lower()), 0)
-    if position + 1 < len(order):
-        fallback = replace(fallback, ignore_hosts=(*fallback.ignore_hosts, order[position]))
+    pins = [host for host in order if host.partition("/")[0].lower() == named.lower()]
+    # With fallbacks allowed, the rejecter need not be pinned. Only one such host gets a step of its own.
+    is_listed = any(host.slug == named for host in target.capabilities.hosts)
+    is_unpinned = is_listed and not pins and not fallback.ignore_hosts
+    rejecter = named if is_unpinned else next(iter(pins or order), None)
+    if order and rejecter and rejecter != order[-1]:
+        fallback = replace(fallback, ignore_hosts=(*fallback.ignore_hosts, rejecter))
     else:
         fallback = replace(fallback, ignore_hosts=(), no_format=True)
     return replace(progress, fallback=fallback)

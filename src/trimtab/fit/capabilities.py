@@ -92,6 +92,8 @@ class ModelCapabilities(Record, frozen=True, kw_only=True):
     """Raw fields that start reasoning, for a model with a switch and no levels."""
     reasoning_off: dict[str, Any] | None = None
     """Raw fields that stop it, where the dialect's own switch is refused."""
+    show_reasoning: dict[str, Any] | None = None
+    """Raw fields that bring the model's thoughts back, where the provider leaves them out unasked."""
 
     grammars: tuple[Grammar, ...] = ("schema", "json")
     json_must_be_named: bool = False

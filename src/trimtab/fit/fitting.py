@@ -20,7 +20,7 @@ from trimtab.fit.draft import CACHES_UNASKED, NEVER_REASONS, Draft
 from trimtab.fit.hosts import listed_extra, route
 from trimtab.fit.intent import OperationIntent
 from trimtab.fit.overrides import record_overrides
-from trimtab.fit.reasoning import fit_reasoning
+from trimtab.fit.reasoning import fit_reasoning, show_reasoning
 from trimtab.fit.schemas import (
     Projector,
     choose_grammar,
@@ -54,6 +54,8 @@ class Fallback(Record, frozen=True):
     """The tool phase is over, so a held schema goes out in place of the tools."""
     no_format: bool = False
     ignore_hosts: tuple[str, ...] = ()
+    hide_reasoning: bool = False
+    """The provider refused to show the model's thoughts."""
 
 
 class Fitted(Struct, frozen=True, kw_only=True):
@@ -114,6 +116,7 @@ def fit(
     route(draft, fallback.ignore_hosts, bool(tools))
     tools = checked_tools(draft, tools)
     conflicts = fit_reasoning(draft, has_tools=bool(tools), forces_tool=forces_tool(draft))
+    show_reasoning(draft, refused=fallback.hide_reasoning)
     _fit_sampling(draft, conflicts)
     _fit_stop(draft)
     _fit_prompt_cache(draft)

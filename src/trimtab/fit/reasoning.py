@@ -59,6 +59,18 @@ def fit_reasoning(draft: Draft, *, has_tools: bool, forces_tool: bool) -> set[Co
     return _conflicts(draft, choice)
 
 
+def show_reasoning(draft: Draft, *, refused: bool) -> None:
+    """A caller who asks for reasoning pays for it, and most providers return it without being asked."""
+    fields = draft.capabilities.show_reasoning
+    sent = draft.fields.get("reasoning") or draft.fields.get("reasoning_budget")
+    if not fields or sent in (None, "off") or draft.intent.reasoning == "off":
+        return
+    if refused:
+        draft.adjust("show_reasoning", True, None, "the provider refused to show the model's thoughts")
+    else:
+        draft.add_raw(fields)
+
+
 def _choose(draft: Draft, cap: int | None) -> tuple[Choice, str]:
     effort, budget, model = draft.intent.reasoning, draft.intent.reasoning_budget, draft.capabilities
     if effort is None and budget is None:

@@ -46,6 +46,8 @@ def look_up(row: Provider, model: str) -> dict[str, Any]:
     # Resellers and subscriptions serve the same models at other prices.
     if not is_priced or row.name not in (maker, *_section("families.json", "same_prices")):
         fields.pop("prices", None)
+    if shown := _section("families.json", "show_reasoning").get(row.name):
+        fields["show_reasoning"] = shown
 
     for rule in _section("families.json", maker):
         models, dialect = rule.pop("models", None), rule.pop("dialect", row.dialect)
