@@ -55,6 +55,8 @@ def test_a_list_is_wrapped_and_unwrapped(ask, model):
         (Refund, '{"order_id": "A1", "amount": "9.50", "note": null}', EXPECTED),
         (Refund, f"```json\n{REFUND}\n```", EXPECTED),
         (Refund, f"Here you are:\r\n```JSON\r\n{REFUND}\r\n```\r\nAnything else?", EXPECTED),
+        (int, '<think>```json\n{"answer": 1}\n``` No.</think>\n{"answer": 2}', 2),
+        (str, '{"answer": "<think>a</think>b"}', "<think>a</think>b"),
         (Refund, f"````\n{REFUND}\n````", EXPECTED),
         (str, '```json\n{"answer": "a ``` b"}\n```', "a ``` b"),
     ],
@@ -71,6 +73,7 @@ def test_answers_as_models_write_them(answer, text, value):
     [
         ({"text": '{"order_id": 7}'}, "invalid"),
         ({"text": ""}, "invalid"),
+        ({"text": f"<think>```json\n{REFUND}\n``` is wrong.</think>"}, "invalid"),
         ({"text": f"```json\n{REFUND}\n```\nor\n```json\n{REFUND}\n```"}, "invalid"),
         ({"text": REFUND, "finish": "length"}, "length"),
         ({"text": REFUND, "finish": "refusal"}, "refusal"),

@@ -70,6 +70,9 @@ def interpret(response: Response[Any], fitted: Fitted, answer: TypeCodec | None)
 def unfenced(text: str) -> str:
     """The JSON of a reply that may have put it in one Markdown code block, with or without words around."""
     text = text.strip()
+    if text.startswith("<think>"):
+        # A server with no reasoning parser leaves the thoughts in the text, and a draft there is no answer.
+        text = text.partition("</think>")[2].strip()
     start, end = text.find(FENCE), text.rfind(FENCE)
     if start == end or text[0] + text[-1] in ("{}", "[]", '""'):
         return text
