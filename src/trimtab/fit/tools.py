@@ -1,5 +1,6 @@
 """Tools that a provider would refuse, and how firmly the model can be told to call them."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from trimtab.core.request import FunctionTool
 from trimtab.fit.checked import suggestion
 from trimtab.fit.draft import Draft
 
+_NAME = r"[a-zA-Z0-9_-]{1,64}"
 _MODES = ("auto", "none", "required")
 
 
@@ -18,6 +20,11 @@ def checked_tools(draft: Draft, tools: Sequence[FunctionTool]) -> list[FunctionT
         raise draft.refuse(
             f"takes no tools, and was given {', '.join(names)}. Choose a model that calls tools."
         )
+    for name in names:
+        if not re.fullmatch(_NAME, name):
+            raise draft.refuse(
+                f"was given a tool named {name!r}. Rename it with 1 to 64 ASCII letters, digits, _ or -."
+            )
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise draft.refuse(f"was given two tools named {twice!r}. Rename one.")

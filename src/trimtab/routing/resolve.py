@@ -14,7 +14,7 @@ from trimtab.routing.catalog import ModelRegistry, canonical
 
 DEFAULT_RULES = (
     RouteRule("claude-", "anthropic", "Anthropic's Claude models"),
-    RouteRule("gpt-", "openai", "OpenAI's GPT models"),
+    RouteRule("gpt-", "openai", "OpenAI's GPT models; for gpt-oss, name a host, as in 'ollama:gpt-oss:20b'"),
     RouteRule("o1", "openai", "OpenAI's o-series"),
     RouteRule("o3", "openai", "OpenAI's o-series"),
     RouteRule("o4", "openai", "OpenAI's o-series"),

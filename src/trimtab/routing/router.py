@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from trimtab.core.errors import ConfigurationError
-from trimtab.core.request import Deadlines, Request
+from trimtab.core.request import Deadlines, FunctionTool, Request
 from trimtab.core.response import Response
 from trimtab.core.routes import ModelInfo, Resolution, RouteRule
 from trimtab.providers.address import checked_url
@@ -122,6 +122,12 @@ class _Router:
         )
 
     def _routed(self, request: Request) -> tuple[ProviderLM, Request]:
+        for tool in request.tools:
+            if not isinstance(tool, FunctionTool):
+                raise ConfigurationError(
+                    f"A router takes each tool as a FunctionTool, not a {type(tool).__name__}. "
+                    "For a function, pass derive(function).tool."
+                )
         route = self._resolver.route(request.model)
         lm = self.lm_for(route.provider.name)
         lm.check_credentials()
