@@ -54,6 +54,16 @@ def test_it_always_streams_under_its_own_name_and_leaves_the_login_alone(server,
     assert (file.read_bytes(), file.stat().st_mtime_ns) == before
 
 
+def test_a_given_home_beats_the_process_codex_home(server, tmp_path, monkeypatch):
+    given, own = token(100), token(200)
+    for folder, access in ((tmp_path / "given/.codex", given), (tmp_path / "own", own)):
+        folder.mkdir(parents=True)
+        log_in(folder, access)
+    monkeypatch.setenv("CODEX_HOME", str(tmp_path / "own"))
+    caller(server, env={"HOME": str(tmp_path / "given")})(MODEL)
+    assert server.requests[0].headers["authorization"] == f"Bearer {given}"
+
+
 def test_a_renewed_login_is_picked_up_from_codex_home(server, tmp_path):
     call, tokens = caller(server, env={"CODEX_HOME": str(tmp_path)}), [token(100), token(200)]
     for access in tokens:

@@ -51,8 +51,10 @@ class CodexLM(ProviderLM):
         self._sign()
 
     def _key(self) -> Key:
-        home = self._machine_variable("HOME") or os.path.expanduser("~")
-        path = os.path.join(self._machine_variable("CODEX_HOME") or os.path.join(home, ".codex"), "auth.json")
+        # A given environment that names a home must not lead to the process's own login.
+        env = self._env if self._env.get("CODEX_HOME") or self._env.get("HOME") else os.environ
+        home = env.get("HOME") or os.path.expanduser("~")
+        path = os.path.join(env.get("CODEX_HOME") or os.path.join(home, ".codex"), "auth.json")
         found = _read_login(path)
         if isinstance(found, Key):
             return found
@@ -60,9 +62,6 @@ class CodexLM(ProviderLM):
             f"The Codex login at {path} {found}. Run `codex login`, then call again.",
             provider=self.provider.name,
         )
-
-    def _machine_variable(self, name: str) -> str | None:
-        return self._env.get(name) or os.environ.get(name)
 
 
 def _read_login(path: str) -> Key | str:
