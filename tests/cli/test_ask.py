@@ -10,6 +10,7 @@ import pytest
 from tests.support.command import COMMAND, ESCAPES, Terminal, answering, is_harmless, last_text, trimtab
 from tests.support.replies import sse
 from tests.support.server import MockServer
+from trimtab.local import STARTER
 
 
 def delta(text, finish=None):
@@ -147,6 +148,7 @@ def test_doctor_gives_fixes_and_never_a_key(server):
     found = {each["provider"]: each for each in done.json()["providers"]}
     assert found["groq"]["status"] == "ready" and "XAI_API_KEY" in found["xai"]["detail"]
     assert "made-up" not in done.out and not server.requests
+    assert done.json()["providers"][-1]["status"] == "ready"
     server.handler = lambda request: (401, {}, b'{"error": {"message": "Bad made-up-key-0123456789"}}')
     refused = trimtab("doctor", "groq", code=1)
     assert "not ready" in refused.out and "made-up" not in refused.out + refused.err
@@ -156,6 +158,18 @@ def test_models_come_from_the_table_or_the_provider(server):
     assert trimtab("models", "-s", "anthropic sonnet", "--json").json()[0]["input_price"] > 0
     server.handler = lambda request: b'{"data": [{"id": "m\\u001b[2J", "context_window": 8192}]}'
     assert trimtab("models", "groq").out.split()[-4:] == [r"groq:m\u001b[2J", "8,192", "-", "-"]
+
+
+def test_someone_with_no_key_is_told_of_a_model_that_needs_none(monkeypatch):
+    monkeypatch.delenv("TRIMTAB_MODEL")
+    assert STARTER in trimtab("ask", "Hi", code=2).err
+    assert STARTER in trimtab("ask", "-m", "local:granite", "Hi", code=2).err
+    assert STARTER in trimtab("models", "local").err
+
+
+def test_in_a_log_of_both_streams_the_cost_has_its_own_line():
+    log = subprocess.check_output([*COMMAND, "ask", "Hi"], input="", stderr=subprocess.STDOUT, text=True)
+    assert log.startswith("re: Hi\ngroq:mock")
 
 
 def test_completion_offers_models(monkeypatch):

@@ -125,6 +125,7 @@ def test_a_file_in_a_package_imports_its_neighbours_and_a_typed_answer_keeps_its
         (["run", "broken.py:agent", "Hi"], "broken.py, line 2: KeyError"),
         (["run", "own:agent", "--strict", "Hi"], "client of its own"),
         (["runs", "list", "--store", "typo.db"], "no store at"),
+        (["runs", "resume", "ticket-7"], "both the agent and the run"),
         (["runs", "show", "nothing"], "no run 'nothing'"),
     ],
 )

@@ -52,10 +52,11 @@ def test_a_huge_cell():
         ("text,text\na,b", "both named"),
         ("id,body\n1,text\n2,b", "Its columns are 'id', 'body'"),
         ("Title\nid;body\n1;a", "Its columns are 'id', 'body'"),
+        ("id,texts\n1,a", r"Did you mean \{texts\}\?$"),
         ("id,text\n1,a, b", "line 2 has 3 cells"),
         ('id,text\n1,"a\n2,b\n', "line 2 has a quote"),
         ("text\né".encode("cp1252"), "--encoding"),
-        ("text\na".encode("utf-16-le"), "--encoding"),
+        ("text\na".encode("utf-16"), "--encoding"),
         (b"PK\x03\x04", "workbook"),
         ('{"text": "a"}\n{"text": }', "Line 2"),
         (" \n", "empty"),
@@ -64,6 +65,12 @@ def test_a_huge_cell():
 def test_what_cannot_be_read_names_its_cause(data, says):
     with pytest.raises(ConfigurationError, match=says):
         column(data, "-")
+
+
+def test_a_named_encoding_is_used_and_an_unknown_one_is_refused():
+    assert read_table("text\né".encode("utf-16"), "in.csv", ["text"], "utf-16").rows[0].cells == ["é"]
+    with pytest.raises(ConfigurationError, match="unknown encoding: ansii"):
+        read_table(b"text\na", "in.csv", ["text"], "ansii")
 
 
 @given(st.lists(st.text(',;\t|"\r\n a=', max_size=6), min_size=1, max_size=5), st.sampled_from(",;\t|"))

@@ -68,12 +68,12 @@ def connect(agents: Sequence[Agent[Any]], given: options.Options) -> None:
     flags = given["base_url"] or given["allow_http"] or given["strict"] or given["retries"] is not None
     profile = given["profile"] not in (None, os.environ.get("TRIMTAB_PROFILE"))
     for agent in agents:
-        if (flags or profile) and agent._definition.client is not shared:
+        if (flags or profile) and agent.client is not shared:
             raise ConfigurationError(
                 f"The agent {agent.name!r} has a client of its own, which --base-url, --allow-http, "
                 "--profile, --strict and --retries cannot change. Set them where that Client is made."
             )
-    names = given.get("model") or [name for agent in agents for name in agent._definition.models]
+    names = given.get("model") or [name for agent in agents for name in agent.models]
     providers = options.providers_of(names) if given["base_url"] else set()
     # In place, since every agent already holds this object.
     Client.__init__(shared, **options.client_options(given, providers))

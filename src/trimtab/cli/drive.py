@@ -55,15 +55,20 @@ def run(spec: str, id: str | None, **given: Any) -> Exit:
 
 @click.command(short_help="Drive a run on, or try a failed one again.")
 @click.argument("spec", metavar="MODULE:AGENT", type=click.Path(readable=False))
-@click.argument("id", metavar="RUN", shell_complete=completion.run_ids)
+@click.argument("id", metavar="RUN", required=False, shell_complete=completion.run_ids)
 @_driving
-def resume(spec: str, id: str, **given: Any) -> Exit:
+def resume(spec: str, id: str | None, **given: Any) -> Exit:
     """Drive RUN on after a decision or a crash, or try it again after a failure.
 
     \b
       trimtab runs resume shop:agent ticket-7
       trimtab runs resume shop:agent ticket-7 -m anthropic:claude-sonnet-4-5
     """
+    if id is None:  # click would say that RUN is missing, to someone who gave only RUN.
+        raise click.UsageError(
+            "Give both the agent and the run, as in: trimtab runs resume shop.py:agent ticket-7. "
+            "The store has the run, but not its tools' code."
+        )
     return _drive(spec, id, None, given)
 
 
@@ -120,7 +125,7 @@ class _Driver:
         self._models = given["model"] or None
         self._context = agents.make_context(given["context"], id) if given["context"] else None
         self._watched = sys.stderr.isatty() and not given["quiet"]
-        self._live_text = output.on_terminal() and not given["as_json"] and agent._definition.answer is None
+        self._live_text = output.on_terminal() and not given["as_json"] and agent.answer_schema is None
         self.showed_answer = False
 
     def start(self, prompt: Message) -> Run[Any]:

@@ -25,15 +25,11 @@ def read_bytes(path: str) -> bytes:
     return data
 
 
-def decode(data: bytes, path: str, advice: str = "Save it as UTF-8.", encoding: str = "UTF-8") -> str:
+def decode(data: bytes, path: str, advice: str, encoding: str = "UTF-8") -> str:
     try:
-        text = data.decode(encoding)
-    except UnicodeError as error:
-        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise ConfigurationError(f"{label(path)} is not {encoding} text (line {line}). {advice}") from None
-    if "\0" in text:
-        raise ConfigurationError(f"{label(path)} holds NUL bytes, so it is not {encoding} text. {advice}")
-    return text.removeprefix("\ufeff")
+        return data.decode(encoding).removeprefix("\ufeff")
+    except (UnicodeError, LookupError) as error:
+        raise ConfigurationError(f"{label(path)} cannot be read as {encoding}: {error}. {advice}") from None
 
 
 def read_text(path: str, advice: str = "Save it as UTF-8.") -> str:

@@ -32,14 +32,6 @@ _FAILURES_SHOWN = 5
 _SKIPPED = "skipped: the template's columns are empty"
 
 
-def _encoding(ctx: click.Context, param: click.Parameter, name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise click.BadParameter(f"{name!r} is not an encoding. Try cp1252 or utf-16.") from None
-    return name
-
-
 @click.command(short_help="Ask about each row of a CSV or JSON Lines file.")
 @click.argument("file", type=click.Path(allow_dash=True))
 @click.argument("template", required=False)
@@ -52,9 +44,7 @@ def _encoding(ctx: click.Context, param: click.Parameter, name: str) -> str:
     type=click.Choice(get_args(Format)),
     help="Of the output. Default: by its extension, else as FILE.",
 )
-@click.option(
-    "--encoding", default="UTF-8", callback=_encoding, metavar="NAME", help="Of FILE. Default: UTF-8."
-)
+@click.option("--encoding", default="UTF-8", metavar="NAME", help="Of FILE. Default: UTF-8.")
 @click.option("-n", "--limit", type=click.IntRange(1), metavar="N", help="Only the first N rows, as a trial.")
 @click.option(
     "-j",

@@ -12,6 +12,7 @@ import msgspec
 from trimtab.cli import completion
 from trimtab.core.errors import ConfigurationError
 from trimtab.core.request import Effort, JsonSchema, Settings
+from trimtab.local import STARTER
 
 if TYPE_CHECKING:
     from trimtab.client import Client
@@ -119,7 +120,7 @@ def models(options: Options) -> list[str]:
         return chosen
     raise ConfigurationError(
         "No model is named. Pass one, as in -m openai:gpt-5-mini, or set TRIMTAB_MODEL. "
-        "`trimtab doctor` shows which providers are ready, and `trimtab models` lists models."
+        f"{STARTER} needs no key, and `trimtab doctor` shows which providers are ready."
     )
 
 

@@ -129,9 +129,10 @@ class Flow:
 
     def end(self) -> None:
         """Let what follows start on a line of its own, without adding to piped text."""
+        shown_together = sys.stderr.isatty() or os.path.sameopenfile(_stdout().fileno(), sys.stderr.fileno())
         if self._text_open and on_terminal():
             write("\n")
-        elif self._reasoning_open or (self._text_open and sys.stderr.isatty()):
+        elif self._reasoning_open or (self._text_open and shown_together):
             note()
         self._text_open = self._reasoning_open = False
 

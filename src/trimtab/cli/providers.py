@@ -16,6 +16,7 @@ from trimtab.cli import completion, options, output
 from trimtab.cli.errors import Exit, message
 from trimtab.core.errors import TrimtabError
 from trimtab.fit import table
+from trimtab.local import STARTER
 from trimtab.providers.credentials import env_key
 from trimtab.providers.lm import ProviderLM
 from trimtab.providers.registry import PROVIDERS
@@ -79,6 +80,8 @@ def models(provider: str | None, search: str, as_json: bool, **given: Any) -> No
     found = [each for each in found if all(word in f"{each.provider}:{each.id}".lower() for word in words)]
     if as_json:
         output.show_json(found)
+    elif provider is not None and name == "local":
+        output.note(f"local: takes any GGUF file or Hugging Face repository of them. Or try {STARTER}")
     elif not found:
         output.note("No model matches." if search else f"{provider} lists no models.")
     else:
@@ -132,7 +135,8 @@ def doctor(names: tuple[str, ...], as_json: bool, **given: Any) -> Exit:
     named = {LMRouter().provider(name).name for name in names}
     router = options.client(given, named).router
     found = [_examine(router.lm_for(name), bool(named)) for name in sorted(named) or PROVIDERS]
-    found.sort(key=lambda each: ("ready", "unchecked", "not ready").index(each.status))
+    # The list is longer than a screen, so what works goes last, where it stays in sight.
+    found.sort(key=lambda each: ("not ready", "unchecked", "ready").index(each.status))
     setup = _setup()
     if as_json:
         output.show_json(setup | {"providers": found})

@@ -73,7 +73,7 @@ def read_table(data: bytes, path: str, fields: Sequence[str], encoding: str = "U
     if named in ("json", "jsonl") or (named is None and text.lstrip().startswith(("{", "["))):
         return _read_json(text, source)
     table = _read_csv(text, source, fields)
-    # Excel needs the mark to read UTF-8, and a file in another encoding most likely came from there.
+    # Output is always UTF-8. Where that is a change, Excel needs the mark to notice it.
     table.bom = data.startswith(codecs.BOM_UTF8) or codecs.lookup(encoding).name != "utf-8"
     return table
 

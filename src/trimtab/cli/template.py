@@ -1,5 +1,6 @@
 """A prompt with `{column}` in it."""
 
+import difflib
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -35,12 +36,7 @@ class Template:
             exact = [at for at, name in enumerate(columns) if name == field]
             found = exact or [at for at, name in enumerate(columns) if folded(name) == folded(field)]
             if not found:
-                listed = ", ".join(repr(name[:60]) for name in columns[:40])
-                raise ConfigurationError(
-                    f"The template uses {{{field}}}, but {source} has no such column. "
-                    f"Its columns are {listed}. For a brace that is only text, write \\{{. "
-                    "If those are a title, put a blank row between it and the header."
-                )
+                raise _no_column(field, [name[:60] for name in columns[:40]], source)
             if len(found) > 1:
                 raise ConfigurationError(
                     f"Columns {found[0] + 1} and {found[1] + 1} of {source} are both named {field!r}, "
@@ -52,3 +48,16 @@ class Template:
     def fill(self, values: Mapping[str, str]) -> str:
         """In one pass, so that braces in a value stay text."""
         return _FIELD.sub(lambda match: match[1] or values[(match[2] or match[3]).strip()], self._text)
+
+
+def _no_column(field: str, columns: Sequence[str], source: str) -> ConfigurationError:
+    advice = (
+        "If those are a title, put a blank row between it and the header. "
+        "For a brace that is only text, write \\{."
+    )
+    if near := difflib.get_close_matches(field, columns, 1):
+        advice = f"Did you mean {{{near[0]}}}?"
+    return ConfigurationError(
+        f"The template uses {{{field}}}, but {source} has no such column. "
+        f"Its columns are {', '.join(map(repr, columns))}. {advice}"
+    )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from trimtab.core.errors import ConfigurationError, ModelError, TrimtabError, UnknownModelError
+from trimtab.local import STARTER
 from trimtab.local.choose import choose, gguf_models
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ def _find(model: str, cache: Path) -> Path:
     if name.lower().endswith(".gguf") or not _REPOSITORY.fullmatch(name):
         raise UnknownModelError(
             f"{model!r} is not a hub repository, and there is no file at {path}. "
-            "Write local:owner/repository or local:path/to/model.gguf.",
+            f"Write local:path/to/model.gguf or local:owner/repository, as in {STARTER}.",
             model=f"local:{model}",
         )
 
