@@ -5,6 +5,7 @@ python examples/refunds.py [MODEL]
 
 import logging
 import os
+import shlex
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ def show(stream):
 
 
 def main(model=None, run_id=None):
-    logging.getLogger("trimtab").setLevel(logging.ERROR)  # Adjustments are printed at the end instead.
+    logging.getLogger("trimtab").setLevel(logging.ERROR)  # The stored run has the adjustments.
     desk = agent.using(model=model)
     if run_id is None:
         print(f"Process {os.getpid()} starts a run: {PROMPT!r}", flush=True)
@@ -79,9 +80,8 @@ def main(model=None, run_id=None):
         print(f"  Run {run.id} is {run.status}.", flush=True)
         return subprocess.call([sys.executable, __file__, model or "", run.id])
     print(f"  {'answers':9} {run.answer!r}\n")
-    for adjustment in run.adjustments:
-        print(f"Adjusted {adjustment.field}: {adjustment.reason}")
-    print(f"{run.turns} model turns, {run.usage.total_tokens} tokens. See it all: trimtab runs show {run.id}")
+    print(f"{run.turns} model turns, {run.usage.total_tokens} tokens. For every step and adjustment:")
+    print(" ", shlex.join([sys.executable, "-m", "trimtab", "runs", "show", run.id]))
     return 0
 
 
