@@ -58,7 +58,7 @@ def _goals() -> Iterator[Workload]:
     for size, rounds in ((20, None), (200, 3)):
         fields = (f"durable-{size}", f"durable turn, {size} turns", "turns", {"size": size}, "turn")
         yield from _both(*fields, _LANGCHAIN, goals=(8, 8), rounds=rounds)
-    fields = ("runs", "100 durable runs at once", "turns", {"size": 5, "at_once": 100}, "turn")
+    fields = ("runs", "100 durable runs at once", "turns", {"size": 20, "at_once": 100}, "turn")
     yield Workload(*fields, _LANGCHAIN, goal=15, **many)
 
 

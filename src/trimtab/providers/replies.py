@@ -189,7 +189,11 @@ class HttpReply(_Reply[HttpStream]):
             raise reading.error
         try:
             while reading.response is None:
-                if deltas := reading.take(self._wait()):
+                try:
+                    data = self._body.read(reading.timeout())
+                except ModelError as error:
+                    data = reading.interrupted(error)
+                if deltas := reading.take(data):
                     return deltas
         except ModelError as error:
             reading.fail(error)
@@ -197,12 +201,6 @@ class HttpReply(_Reply[HttpStream]):
             raise
         self.close()
         return None
-
-    def _wait(self) -> bytes:
-        try:
-            return self._body.read(self._reading.timeout())
-        except ModelError as error:
-            return self._reading.interrupted(error)
 
     def close(self) -> None:
         if not self._is_closed:
@@ -218,7 +216,11 @@ class AsyncHttpReply(_Reply[AsyncHttpStream]):
             raise reading.error
         try:
             while reading.response is None:
-                if deltas := reading.take(await self._wait()):
+                try:
+                    data = await self._body.read(reading.timeout())
+                except ModelError as error:
+                    data = reading.interrupted(error)
+                if deltas := reading.take(data):
                     return deltas
         except ModelError as error:
             reading.fail(error)
@@ -226,12 +228,6 @@ class AsyncHttpReply(_Reply[AsyncHttpStream]):
             raise
         await self.close()
         return None
-
-    async def _wait(self) -> bytes:
-        try:
-            return await self._body.read(self._reading.timeout())
-        except ModelError as error:
-            return self._reading.interrupted(error)
 
     async def close(self) -> None:
         if not self._is_closed:

@@ -135,8 +135,13 @@ class Calls:
                 continue
             key = f"{state.created.nonce}-{id}"
             context = Context(self._journal.run_id, id, key, call.attempts, self._context)
-            run = job.run_in_loop if tool.is_async else job.run_in_thread
-            run(partial(tool.derivation.call, values, context), waiter.loop)
+            body = partial(tool.derivation.call, values, context)
+            if not tool.is_async:
+                job.run_in_thread(body, waiter.loop)
+            elif waiter.loop is None:
+                job.run_in_loop(body, None)
+            else:
+                job.run_here(body, waiter.loop)
 
     async def wait(self, until: float | None) -> bool:
         """Record the jobs that end or time out. False if none did within a poll's time."""
@@ -152,7 +157,7 @@ class Calls:
 
         late = [job for job in self._jobs.values() if job.deadline and job.deadline <= time.monotonic()]
         for job in late:
-            if not job.done:
+            if not job.done and not job.expire():
                 self._give_up(job, f"it timed out after {job.timeout:g} s")
         return ended is not None or bool(late)
 

@@ -53,7 +53,7 @@ class Definition(Struct):
 
     def ready(self, setup: Setup, switched_to: tuple[str, ...] = ()) -> Ready:
         ready = self.latest
-        if ready is None or ready.event.switched_to != switched_to or not _same(ready.setup, setup):
+        if ready is None or ready.event.switched_to != switched_to or ready.setup != setup:
             event = log.Configured(
                 0, tuple(map(str, self.models)), msgspec.Raw(log.encode(setup)), tuple(map(str, switched_to))
             )
@@ -79,7 +79,7 @@ def _with_intent(setup: Setup, **changes: object) -> Setup:
 
 
 def _same(a: Setup, b: Setup) -> bool:
-    return a is b or log.encode(a) == log.encode(b)
+    return log.encode(a) == log.encode(b)
 
 
 def switch_in_force(agent: Definition, state: State) -> tuple[str, ...]:

@@ -150,7 +150,8 @@ class Driver:
             await waiter.call(journal.store, journal.rebase)
             return False
         events = journal.saved()
-        self._calls.launch(self._span, partial(self._delegate, self))
+        if self._calls.starting:
+            self._calls.launch(self._span, partial(self._delegate, self))
         self._calls.let_go()
         if waiter.streaming:
             self._seen.update(journal.state.calls)

@@ -7,7 +7,7 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -18,8 +18,9 @@ from trimtab.runs.threads import background_loop, in_thread
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Task
 
-_TASKS: set[Task[None]] = set()  # A loop holds its tasks only weakly.
+_TASKS: dict[Job, Task[None]] = {}  # A loop holds its tasks only weakly.
 _CANCEL_SECONDS = 1.0
+_NO_SPAN = nullcontext()
 
 
 class Job:
@@ -30,7 +31,7 @@ class Job:
     timed_out = False
     _done = False
     _abandoned = False
-    _cancel: Callable[[], object] | None = None
+    _task: Task[None] | None = None
 
     def __init__(
         self, call_id: str, timeout: float | None, span: Span | None, report: Callable[[Job], object]
@@ -47,32 +48,41 @@ class Job:
         in_thread(partial(contextvars.copy_context().run, self._call, body, loop))
 
     def run_in_loop(self, body: Callable[[], Awaitable[object]], loop: AbstractEventLoop | None) -> None:
+        """From any thread. With no loop, on the background one."""
         loop = loop or background_loop()
-        left = None
-        if self.deadline is not None:
-            # A task is cancelled at its timeout, and gets a moment to unwind.
-            left = self.deadline - time.monotonic()
-            self.deadline += _CANCEL_SECONDS
+        loop.call_soon_threadsafe(self.run_here, body, loop)
+
+    def run_here(self, body: Callable[[], Awaitable[object]], loop: AbstractEventLoop) -> None:
+        """From the loop's own thread."""
+        self._task = _TASKS[self] = loop.create_task(self._await(body))
+        if self._abandoned:
+            self._cancel()
+
+    def _cancel(self) -> None:
+        def cancel(task: Task[None]) -> None:
+            task.cancel()
+            task.add_done_callback(ended)
 
         def ended(task: Task[None]) -> None:
-            _TASKS.discard(task)
-            if task.cancelled():  # Before its first step.
+            if not self._done:  # It was cancelled before its first step.
                 self.error = InterruptedError()
-            self._end()
+                self._end()
 
-        def start() -> None:
-            task = loop.create_task(self._await(body, left))
-            _TASKS.add(task)
-            task.add_done_callback(ended)
-            self._cancel = partial(loop.call_soon_threadsafe, task.cancel)
-            if self._abandoned:
-                task.cancel()
+        if self._task is not None:
+            with suppress(RuntimeError):  # The loop has closed, and the task with it.
+                self._task.get_loop().call_soon_threadsafe(cancel, self._task)
 
-        loop.call_soon_threadsafe(start)
+    def expire(self) -> bool:
+        """Its time is up. A task is cancelled and gets a moment to unwind. False if that cannot help."""
+        if self._task is None or self.timed_out:
+            return False
+        self.timed_out, self.deadline = True, time.monotonic() + _CANCEL_SECONDS
+        self._cancel()
+        return True
 
     def _call(self, body: Callable[[], object], loop: AbstractEventLoop | None) -> Callable[[], None] | None:
         try:
-            with self._span.current() if self._span else nullcontext():
+            with self._span.current() if self._span else _NO_SPAN:
                 value = body()
             if type(value) is not str and inspect.isawaitable(value):  # An async function behind a wrapper.
                 self.run_in_loop(lambda: value, loop)
@@ -84,20 +94,18 @@ class Job:
             self.error = error
         return self._end
 
-    async def _await(self, body: Callable[[], Awaitable[object]], seconds: float | None) -> None:
-        import asyncio
-
-        scope = asyncio.timeout(seconds)
+    async def _await(self, body: Callable[[], Awaitable[object]]) -> None:
         try:
-            async with scope:
-                with self._span.current() if self._span else nullcontext():
-                    self.value = await body()
+            with self._span.current() if self._span else _NO_SPAN:
+                self.value = await body()
         except ToolError as failure:
             self.value = failure
         except BaseException as error:
-            self.error, self.timed_out = error, scope.expired()
+            self.error = error
+        self._end()
 
     def _end(self) -> None:
+        _TASKS.pop(self, None)
         if self._span is not None:
             failure = self.value if isinstance(self.value, ToolError) else self.error
             self._span.end(
@@ -123,5 +131,5 @@ class Job:
             self._abandoned, self._report, done = True, report, self._done
         if done:
             report(self)
-        elif self._cancel is not None:
+        else:
             self._cancel()

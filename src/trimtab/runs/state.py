@@ -132,10 +132,9 @@ def apply(state: State, event: log.Event) -> None:
         state.config, state.progress = event, Progress()
         return
     # Time counts while a driver works, so not up to a resume, and not between people's decisions.
-    if type(event) is log.Resumed or state.end is not None or _waits(state):
-        state.clock = event.at
-    elif event.at > state.clock and not _is_decision(event):
-        state.seconds += event.at - state.clock
+    if event.at > state.clock and not _is_decision(event):
+        if type(event) is not log.Resumed and state.end is None:
+            state.seconds += event.at - state.clock
         state.clock = event.at
 
     if isinstance(event, log.CallEvent):
@@ -161,9 +160,10 @@ def apply(state: State, event: log.Event) -> None:
 
 
 def _is_decision(event: log.Event) -> bool:
+    """Whether something other than a driver may have written it."""
     if type(event) is log.Finished:
         return event.how in ("rejected", "settled", "late")
-    return type(event) is log.Approved or type(event) is log.Requeued
+    return type(event) in (log.Approved, log.Requeued, log.Doubted, log.Blocked, log.ChildSpent)
 
 
 def _apply_reply(state: State, event: log.Replied) -> None:

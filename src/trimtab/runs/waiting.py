@@ -59,7 +59,7 @@ class Waiter(Protocol):
     def report(self, job: Job) -> None: ...
 
     async def next_job(self, timeout: float) -> Job | None:
-        """The next to have been reported."""
+        """The next to have been reported. None after `timeout`, or sooner."""
 
     def spawn(self, job: Job, work: Callable[[Waiter], Coroutine[Any, Any, object]]) -> None:
         """Start another driver."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trimtab.client.steps import Attempt, Setup
@@ -16,6 +18,7 @@ from trimtab.runs.jobs import Job
 from trimtab.runs.stores.protocol import Commit, Store
 from trimtab.runs.threads import in_thread
 from trimtab.runs.waiting import POLL_SECONDS, Show, Waiter
+from trimtab.transport.loops import Alarm
 
 if TYPE_CHECKING:
     from trimtab.runs.definition import Definition
@@ -30,6 +33,9 @@ class Awaiting:
         self.detached = False
         self._events = events
         self._asking: asyncio.Timeout | None = None
+        self._cancelled: Callable[[], bool] | None = None
+        self._alarm = Alarm(self.loop, self._ring)
+        self._thread = threading.get_ident()
         self._ended: deque[Job] = deque()
         self._woken: asyncio.Future[None] | None = None
 
@@ -65,18 +71,8 @@ class Awaiting:
             return None
         scope = self._asking = asyncio.timeout(None)
 
-        def look() -> None:
-            if self._asking is scope:
-                self.loop.run_in_executor(None, cancelled).add_done_callback(seen)
-
-        def seen(answer: asyncio.Future[bool]) -> None:
-            # A store that cannot be read just now will say so at the next commit.
-            with contextlib.suppress(StoreError):
-                if answer.result() and self._asking is scope:
-                    return self._hang_up()
-            self.loop.call_later(POLL_SECONDS, look)
-
-        timer = self.loop.call_later(POLL_SECONDS, look)
+        self._cancelled = cancelled
+        self._alarm.ring_by(monotonic() + POLL_SECONDS)
         try:
             async with scope:
                 if not self.streaming:
@@ -93,8 +89,19 @@ class Awaiting:
                 return None
             raise
         finally:
-            self._asking = None
-            timer.cancel()
+            self._asking = self._cancelled = None
+
+    def _ring(self) -> None:
+        self._wake()
+        if self._cancelled is not None:
+            self.loop.run_in_executor(None, self._cancelled).add_done_callback(self._looked)
+
+    def _looked(self, cancelled: asyncio.Future[bool]) -> None:
+        # A store that cannot be read just now will say so at the next commit.
+        with contextlib.suppress(StoreError):
+            if cancelled.result():
+                return self._hang_up()
+        self._alarm.ring_by(monotonic() + POLL_SECONDS)
 
     def _hang_up(self) -> None:
         if self._asking is not None and not self._asking.expired():
@@ -116,6 +123,8 @@ class Awaiting:
 
     def report(self, job: Job) -> None:
         self._ended.append(job)
+        if threading.get_ident() == self._thread:
+            return self._wake()
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self.loop.call_soon_threadsafe(self._wake)
 
@@ -126,12 +135,9 @@ class Awaiting:
     async def next_job(self, timeout: float) -> Job | None:
         if not self._ended:
             self._woken = self.loop.create_future()
-            timer = self.loop.call_later(timeout, self._wake)
-            try:
-                await self._woken
-            finally:
-                timer.cancel()
+            self._alarm.ring_by(monotonic() + timeout)
+            await self._woken
         return self._ended.popleft() if self._ended else None
 
     def spawn(self, job: Job, work: Callable[[Waiter], Coroutine[Any, Any, object]]) -> None:
-        job.run_in_loop(lambda: work(Awaiting()), self.loop)
+        job.run_here(lambda: work(Awaiting()), self.loop)

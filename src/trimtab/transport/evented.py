@@ -1,44 +1,18 @@
 """Drives libcurl from an asyncio loop. All of a loop's transfers share one pool of connections."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
 import pycurl
 
 from trimtab.transport import forking, rules
-from trimtab.transport.loops import PerLoop
+from trimtab.transport.loops import Alarm, PerLoop
 from trimtab.transport.protocol import HttpRequest, HttpResponse
 from trimtab.transport.transfer import Transfer
 
-MAX_IDLE = 64
+MAX_IDLE = 256
 MAX_UNREAD_BYTES = 2**20
-
-
-class Alarm:
-    """A timer that may ring early, so that a deadline which keeps moving on costs nothing to move."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, ring: Callable[[], None]) -> None:
-        self._loop = loop
-        self._ring = ring
-        self._handle: asyncio.Handle | None = None
-        self._due = 0.0
-
-    def ring_by(self, due: float) -> None:
-        if self._handle is None or due < self._due:
-            self.cancel()
-            self._due = due
-            self._handle = self._loop.call_later(min(due - monotonic(), 3600), self._fire)
-
-    def _fire(self) -> None:
-        self._handle = None
-        self._ring()
-
-    def cancel(self) -> None:
-        if self._handle:
-            self._handle.cancel()
-            self._handle = None
 
 
 class Job(Transfer):

@@ -1,12 +1,38 @@
-"""What belongs to one event loop, and must end with it."""
+"""What belongs to one event loop: cheap timers, and values that must end with it."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from time import monotonic
 from typing import Generic, TypeVar
 
 from trimtab.transport import forking
 
 T = TypeVar("T")
+
+
+class Alarm:
+    """A timer that may ring early, so that a deadline which keeps moving on costs nothing to move."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, ring: Callable[[], None]) -> None:
+        self._loop = loop
+        self._ring = ring
+        self._handle: asyncio.Handle | None = None
+        self._due = 0.0
+
+    def ring_by(self, due: float) -> None:
+        if self._handle is None or due < self._due:
+            self.cancel()
+            self._due = due
+            self._handle = self._loop.call_later(min(due - monotonic(), 3600), self._fire)
+
+    def _fire(self) -> None:
+        self._handle = None
+        self._ring()
+
+    def cancel(self) -> None:
+        if self._handle:
+            self._handle.cancel()
+            self._handle = None
 
 
 class PerLoop(Generic[T]):

@@ -282,7 +282,7 @@ def _well_formed(value: Any) -> Any:
 
 
 def _items(items: list[Json]) -> bytes:
-    return dump(items)[1:-1] + b"," if items else b""
+    return b"".join((memoryview(dump(items))[1:-1], b",")) if items else b""
 
 
 def _merged(base: Any, extra: Any) -> Any:
