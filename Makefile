@@ -15,7 +15,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # The real local model, and real llama.cpp, Ollama, HTTP/2 and proxy servers.
 test-servers: $(VENV)/.dev

@@ -56,15 +56,11 @@ def test_a_tool_round_trip(ask, model):
 @every_dialect
 @every_way
 @pytest.mark.parametrize("finish", ["length", "refusal"])
-def test_the_calls_of_a_cut_turn_are_not_offered_or_replayed(ask, model, finish):
+def test_a_cut_turn_shows_its_calls_but_does_not_ask_for_them(ask, model, finish):
     cut = {"text": "One moment.", "calls": [("c1", "find_order", {"order_id": "A1"})], "finish": finish}
     with scripted(cut) as (client, _):
         response = ask(client, model, "Where is it?", tools=[find_order])
-        following = client.plan(
-            model, [Message.user("Where is it?"), response.message, Message.user("Go on")]
-        )
-    assert (response.finish_reason, response.tool_calls) == (finish, [])
-    assert b"A1" not in following.content
+    assert (response.finish_reason, [call.name for call in response.tool_calls]) == (finish, ["find_order"])
 
 
 def test_every_kind_of_tool_is_sent_in_order():
@@ -169,7 +165,7 @@ def test_module_level_calls_use_the_default_client(ask, monkeypatch):
 def test_a_turn_cut_inside_its_only_call_can_be_followed(model):
     with scripted({"calls": [("c1", "find_order", "{}")], "finish": "length"}) as (client, _):
         cut = client.complete(model, "Where is it?", tools=[find_order]).message
-        body = client.plan(model, [Message.user("Where is it?"), cut, Message.user("Try again")]).body
+        unrun = Message.tool_result(cut.tool_calls[0].id, "Not run.", is_error=True)
+        body = client.plan(model, [Message.user("Where is it?"), cut, unrun, Message.user("Try again")]).body
     turns = body.get("messages") or body.get("input") or body["contents"]
-    # Providers refuse a turn with no parts.
-    assert all(turn.get("content", turn.get("parts")) not in (None, []) for turn in turns)
+    assert "find_order" in str(turns[1]) and "Not run." in str(turns[2])

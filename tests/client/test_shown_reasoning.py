@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.calls import every_way, failure, scripted
+from trimtab import Agent
 from trimtab.core.errors import ModelError
 
 UNVERIFIED = failure(400, "Your organization must be verified to generate reasoning summaries.")
@@ -47,3 +48,9 @@ def test_a_summary_that_the_caller_asked_for_is_not_dropped():
     with scripted(UNVERIFIED) as (client, server), pytest.raises(ModelError, match="verified"):
         client.complete("openai:gpt-5", "Hi", reasoning="low", extra=extra)
     assert [call.json["reasoning"]["summary"] for call in server.calls] == ["detailed"] * 2
+
+
+def test_a_run_is_refused_summaries_once_and_not_on_every_turn():
+    with scripted(UNVERIFIED, {"calls": [("c1", "nope", {})]}, {"text": "Hello."}) as (client, server):
+        assert Agent("openai:gpt-5", client=client, reasoning="low").run("Hi").answer == "Hello."
+    assert ["summary" in call.json["reasoning"] for call in server.calls] == [True, False, False]

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from trimtab.client.replies import AsyncReply, Reply
 from trimtab.client.route import Binding, Route
 from trimtab.client.state import Progress
-from trimtab.client.verdicts import without_calls
 from trimtab.core import spans
 from trimtab.core.errors import ModelError
 from trimtab.core.messages import Message
@@ -80,8 +79,6 @@ class Attempt(Struct, eq=False):
     def succeed(self, response: Response[Any]) -> Response[Any]:
         response = self._priced(response)
         check_overflow(response, self.route.target.capabilities, self.messages)
-        if response.finish_reason in ("length", "refusal"):
-            response = without_calls(response)
         self._end(response, None)
         return response
 
@@ -89,7 +86,7 @@ class Attempt(Struct, eq=False):
         """None stands for a reader who left before the end."""
         if isinstance(error, ModelError):
             if error.partial is not None:
-                error.partial = without_calls(self._priced(error.partial))
+                error.partial = self._priced(error.partial)
             self._end(error.partial, error.kind, error.status)
         else:
             self._end(None, type(error).__name__ if isinstance(error, Exception) else "cancelled")

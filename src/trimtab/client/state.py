@@ -45,7 +45,9 @@ class Progress(Struct, frozen=True, omit_defaults=True):
 
     def next_turn(self) -> Progress:
         """Where a run's next model call starts."""
-        return Progress(stalled=self.stalled, stale_reasoning=self.stale_reasoning)
+        # An account that was refused thoughts once will be refused them on every turn.
+        fallback = Fallback(hide_reasoning=self.fallback.hide_reasoning and not self.target)
+        return Progress(fallback=fallback, stalled=self.stalled, stale_reasoning=self.stale_reasoning)
 
     def correcting(self) -> Progress:
         """Where a corrective turn starts: with the model and format that gave the invalid answer."""

@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from trimtab.core.messages import Message, ToolCall
 from trimtab.core.response import Response
 from trimtab.schema.jsontext import InvalidValue
 
@@ -86,14 +84,3 @@ def is_stall(response: Response[Any], fitted: Fitted) -> bool:
         return False
     tail = response.text[-STALL_LENGTH:]
     return len(tail) == STALL_LENGTH and tail.isspace()
-
-
-def without_calls(response: Response[Any]) -> Response[Any]:
-    """Take the calls out of a turn that did not end well, so that no caller's loop can run them."""
-    message = response.message
-    if not message.tool_calls:
-        return response
-    parts = tuple([part for part in message.parts if type(part) is not ToolCall])
-    # The provider's own data would put the calls back when the turn is replayed.
-    origin = message.origin and replace(message.origin, data=None)
-    return replace(response, message=Message(message.role, parts, origin))

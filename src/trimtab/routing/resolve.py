@@ -113,6 +113,8 @@ class Resolver(Struct, frozen=True):
             return f"Did you mean {close!r}?"
         if head == "ft":
             return f"A fine-tune needs its provider first: write 'openai:{tidy}'."
+        if separator == "/":
+            return f"Put the provider first, as in 'openrouter:{tidy}', or 'local:{tidy}' to run it here."
         return f"Put the provider first, as in 'openai:{tidy}', 'openrouter:{tidy}' or 'ollama:{tidy}'."
 
     def _unknown(self, model: object, message: str, tried: Sequence[RouteRule] = ()) -> UnknownModelError:

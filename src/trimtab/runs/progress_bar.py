@@ -18,7 +18,7 @@ def progress_bar(first: MapProgress) -> Iterator[Callable[[MapProgress], object]
     columns = (
         bars.BarColumn(),
         bars.MofNCompleteColumn(),
-        bars.TimeRemainingColumn(elapsed_when_finished=True),
+        bars.TimeElapsedColumn(),
         bars.TextColumn("{task.description}"),
     )
     with bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:

@@ -17,6 +17,7 @@ from trimtab.core.quirks import Quirks
 from trimtab.providers.registry import Provider
 from trimtab.runs.agent import Agent
 from trimtab.runs.tools import Tool
+from trimtab.schema.scopes import signature
 from trimtab.schema.values import encode_result
 from trimtab.testing.canned import CannedTransport
 from trimtab.transport.protocol import HttpRequest, HttpResponse
@@ -40,7 +41,10 @@ def call(tool: Callable[..., Any] | Agent[Any] | str, /, *args: Any, **kwargs: A
     if isinstance(tool, Agent):
         tool = tool.as_tool()
     if not isinstance(tool, str):
-        bound = inspect.signature(tool).bind_partial(*args, **kwargs)  # A mistyped name fails here.
+        try:
+            bound = signature(tool).bind_partial(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"The script's call does not fit {tool!r}: {error}.") from None
         kwargs = dict(zip(bound.arguments, args, strict=False)) | kwargs
     return _Call(tool, encode_result(kwargs))
 
