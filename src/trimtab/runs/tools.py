@@ -176,6 +176,8 @@ def _inner_tool(function: object) -> Tool[..., Any] | None:
     while function is not None and not isinstance(function, Tool):
         if isinstance(function, functools.partial):
             function = function.func
+        elif inspect.ismethod(function):
+            function = function.__func__
         elif isinstance(call := inspect.getattr_static(function, "__call__", None), Tool):
             function = call
         else:
