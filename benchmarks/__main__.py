@@ -57,7 +57,7 @@ def main() -> int:
     pythons = {name: environments.install(name) for name in sorted(names)}
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096 if hard < 0 else min(hard, 4096)), hard))
-    rounds, seconds = (3, 0.1) if options.quick else (5, 0.15)
+    rounds, seconds = (3, 0.1) if options.quick else (15, 0.05)
     results: list[report.Result] = []
     # Not under /tmp, which may be in memory, where fsync costs nothing.
     with tempfile.TemporaryDirectory(dir=environments.FOLDER) as folder:

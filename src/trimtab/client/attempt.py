@@ -77,8 +77,9 @@ class Attempt(Struct, eq=False):
             raise
 
     def succeed(self, response: Response[Any]) -> Response[Any]:
-        response = self._priced(response)
-        check_overflow(response, self.route.target.capabilities, self.messages)
+        response, capabilities = self._priced(response), self.route.target.capabilities
+        if capabilities.cuts_prompt:
+            check_overflow(response, capabilities, self.messages)
         self._end(response, None)
         return response
 

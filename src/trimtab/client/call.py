@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from trimtab.client.attempt import Attempt
@@ -18,16 +19,15 @@ from trimtab.core.response import Response, plus
 START = Progress()
 
 
-class Call:
-    def __init__(self, prepared: Prepared, messages: tuple[Message, ...]) -> None:
-        self.response: Response[Any] | None = None
-        self._prepared = prepared
-        self._messages = messages
-        self._deadline = 0.0
-        self._progress = START
-        self._attempts = 0
-        self._discarded: tuple[Response[Any], ...] = ()
-        self._failure: ModelError | None = None
+class Call(Struct, eq=False):
+    _prepared: Prepared
+    _messages: tuple[Message, ...]
+    response: Response[Any] | None = None
+    _deadline: float = 0.0
+    _progress: Progress = START
+    _attempts: int = 0
+    _discarded: tuple[Response[Any], ...] = ()
+    _failure: ModelError | None = None
 
     def complete(self) -> Response[Any]:
         while self.response is None:

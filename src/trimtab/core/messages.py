@@ -25,7 +25,8 @@ class Text(_Part, frozen=True, tag="text"):
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):
             raise TypeError(f"A message's text must be a str, not {type(self.text).__name__}.")
-        force_setattr(self, "text", well_formed(self.text))
+        if not self.text.isascii():
+            force_setattr(self, "text", well_formed(self.text))
 
 
 class Reasoning(_Part, frozen=True, tag="reasoning"):
@@ -133,7 +134,11 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, 
 
     @property
     def text(self) -> str:
-        return "".join([part.text for part in self.parts if type(part) is Text])
+        text = ""
+        for part in self.parts:
+            if type(part) is Text:
+                text += part.text
+        return text
 
     @property
     def reasoning(self) -> str:
@@ -145,15 +150,16 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, 
 
 
 Prompt = str | Message | Sequence[Message]
+_ONLY_MESSAGES = frozenset({Message})
 
 
 def as_messages(prompt: Prompt) -> Sequence[Message]:
     if isinstance(prompt, str):
         return (Message("user", (Text(prompt),)),)
+    if isinstance(prompt, (list, tuple)) and _ONLY_MESSAGES.issuperset(map(type, prompt)):
+        return prompt
     if isinstance(prompt, Message):
         return (prompt,)
-    if isinstance(prompt, list | tuple) and set(map(type, prompt)) <= {Message}:
-        return prompt
     wrong = next(m for m in prompt if type(m) is not Message) if isinstance(prompt, list | tuple) else prompt
     raise ConfigurationError(
         f"A prompt is a string or a list of Message, but this one has a {type(wrong).__name__}. "

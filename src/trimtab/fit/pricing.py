@@ -17,7 +17,7 @@ def price(usage: Usage, capabilities: ModelCapabilities, at: float | None = None
     if total is None or output is None:
         return None
     for rates in reversed(capabilities.prices):
-        if _applies(rates, total, at):
+        if not (rates.above or rates.since or rates.weekday_hours) or _applies(rates, total, at):
             break
     else:
         return None
@@ -37,8 +37,6 @@ def price(usage: Usage, capabilities: ModelCapabilities, at: float | None = None
 def _applies(rates: Price, input_tokens: int, at: float | None) -> bool:
     if rates.above and input_tokens <= rates.above:
         return False
-    if not rates.since and rates.weekday_hours is None:
-        return True
     now = time.time() if at is None else at
     if rates.weekday_hours is not None:
         start, end = rates.weekday_hours

@@ -98,6 +98,8 @@ class Credentials:
         return callable(self._given)
 
     def key(self) -> Key:
+        if self._last is not None and self._last[0] is self._given:
+            return self._last[1]
         found = self._find()
         if isinstance(found, Key):
             return found

@@ -67,6 +67,10 @@ class Pool(forking.Owner):
         self._active: dict[pycurl.Curl, Job] = {}
         self._idle: list[Job] = []
         self._watched: dict[int, int] = {}
+        # With its first transfer, libcurl announces a socket of its own, by which its resolver wakes it.
+        # Watching costs as much as a small call, so that waits until more than a reply is awaited.
+        self._put_off: dict[int, int] = {}
+        self._putting_off = False
         self._alarm = Alarm(self.loop, self.act)
         self._multi = pycurl.CurlMulti()
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._on_socket)
@@ -76,8 +80,12 @@ class Pool(forking.Owner):
         if self.loop.is_closed():
             return
         changed = self._watched.pop(socket, 0)
+        self._put_off.pop(socket, None)
         if what == pycurl.POLL_REMOVE:
             what = 0
+        elif self._putting_off and not changed and not forking.may_be_connection(socket):
+            self._put_off[socket] = what
+            return
         else:
             self._watched[socket] = what
         changed ^= what
@@ -100,9 +108,15 @@ class Pool(forking.Owner):
                 self._finish(curl)
             for curl in finished:
                 self._finish(curl)
+        if self._put_off and not self._putting_off:
+            self._watch_all()
         # TLS can hold bytes that the socket no longer shows. Only libcurl's timer tells of them.
         if (timer := self._multi.timeout()) >= 0:
             self._alarm.ring_by(monotonic() + timer / 1000)
+
+    def _watch_all(self) -> None:
+        for socket, what in list(self._put_off.items()):
+            self._on_socket(what, socket, None, None)
 
     def _finish(self, curl: pycurl.Curl) -> None:
         job = self._active.pop(curl)
@@ -115,19 +129,23 @@ class Pool(forking.Owner):
         try:
             job.set_streaming(streaming)
             job.begin(request, timeout, limit)
+            self._putting_off = not self._active
             self._multi.add_handle(job.curl)
             self._active[job.curl] = job
             self.act()
         except BaseException:
             self.release(job)
             raise
+        finally:
+            self._putting_off = False
+        if job.delivery == "not_sent":
+            self._watch_all()
         return job
 
     def release(self, job: Job) -> None:
         """An unfinished transfer is cancelled, which tells the server to stop."""
         if self.inherited:
             return
-        job.alarm.cancel()
         reusable = job.done and not job.error and len(self._idle) < MAX_IDLE and not self._multi.closed
         if job.curl in self._active:
             self._finish(job.curl)
@@ -135,8 +153,9 @@ class Pool(forking.Owner):
                 self._alarm.ring_by(0)  # Another transfer may have been waiting on this one's connection.
         job.clear()
         if reusable:
-            self._idle.append(job)
+            self._idle.append(job)  # With its alarm still set, which the next request may use.
         else:
+            job.alarm.cancel()
             job.curl.close()
 
     async def close(self) -> None:
@@ -146,7 +165,9 @@ class Pool(forking.Owner):
         self._multi.close()
         self._alarm.cancel()
         while self._idle:
-            self._idle.pop().curl.close()
+            job = self._idle.pop()
+            job.alarm.cancel()
+            job.curl.close()
 
 
 _pools = PerLoop(Pool, Pool.close)

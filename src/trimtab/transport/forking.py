@@ -20,9 +20,12 @@ class Owner:
 
 def note_socket(descriptor: int, purpose: int) -> int:
     """libcurl calls this for each new socket. The inode tells it from a later user of the same number."""
-    if hasattr(os, "fork"):
-        _inodes[descriptor] = os.fstat(descriptor).st_ino
+    _inodes[descriptor] = os.fstat(descriptor).st_ino if hasattr(os, "fork") else 0
     return 0
+
+
+def may_be_connection(descriptor: int) -> bool:
+    return descriptor in _inodes
 
 
 def _disown() -> None:

@@ -173,7 +173,8 @@ class Transfer(forking.Owner):
     def response(self) -> HttpResponse:
         if self.error:
             raise self.error
-        return HttpResponse(self.status, self.headers(), b"".join(self.chunks))
+        status = self.curl.getinfo(pycurl.RESPONSE_CODE)
+        return HttpResponse(status, Headers(self._lines.copy()), b"".join(self.chunks))
 
     @property
     def delivery(self) -> Delivery:

@@ -233,10 +233,12 @@ def declaration(tool: FunctionTool, schema_field: str) -> Json:
     return {"name": tool.name, "description": tool.description, schema_field: tool.parameters}
 
 
-def url_of(attachment: Attachment) -> str:
+def url_of(attachment: Attachment) -> str | msgspec.Raw:
     if attachment.data is None:
         return str(attachment.url)
-    return f"data:{attachment.media_type};base64,{b2a_base64(attachment.data, newline=False).decode()}"
+    # Base64 needs no escaping, so a large file is spared two copies and a scan.
+    opening = dump(f"data:{attachment.media_type};base64,")[:-1]
+    return msgspec.Raw(b"".join((opening, b2a_base64(attachment.data, newline=False), b'"')))
 
 
 def file_name(attachment: Attachment) -> str:

@@ -33,7 +33,8 @@ any_json: Callable[[bytes], Any] = msgspec.json.Decoder(float_hook=msgspec.Raw).
 
 
 def parse(decode: Callable[[bytes], _T], data: bytes) -> _T:
-    check_depth(data)
+    if len(data) > SHALLOW:
+        check_depth(data)
     try:
         return decode(data)
     except (ValueError, RecursionError):
