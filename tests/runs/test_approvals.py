@@ -258,8 +258,9 @@ def test_any_reason_for_asking_can_be_read_back(reason):
     assert agent.load("r").pending[0].reason in ("500", "\ufffd")
 
 
-def test_waiting_for_a_run_whose_approval_has_lapsed_times_out():
-    run = refunding([], limits=tt.Limits(approval_seconds=0.05))[1].run("go")
-    time.sleep(0.06)
+def test_waiting_for_a_run_whose_approval_has_lapsed_times_out(monkeypatch):
+    run = refunding([])[1].run("go")
+    later = run.expires_at + 1
+    monkeypatch.setattr(time, "time", lambda: later)
     with pytest.raises(TimeoutError, match="unattended"):
         run.wait(0)

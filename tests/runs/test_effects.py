@@ -123,7 +123,7 @@ def test_a_timed_out_thread_blocks_retry_and_its_late_result_settles(drive):
 
 def test_a_timed_out_thread_that_fails_late_can_be_retried():
     go = threading.Event()
-    _, agent = paying(lambda ctx: "paid" if ctx.attempt > 1 else go.wait(20) / 0, timeout=0.2)
+    _, agent = paying(lambda ctx: "paid" if ctx.attempt > 1 else go.wait(20) / 0, timeout=1)
     run = agent.run("go", id="r")
     go.set()
     until(lambda: len(agent.load("r").events) > len(run.events))
@@ -234,7 +234,7 @@ def test_a_hand_written_schema_is_checked_before_the_function_runs():
 def test_a_repeatable_tools_first_attempt_can_settle_it_late():
     go = threading.Event()
     model, agent = paying(
-        lambda ctx: go.wait(20) and "paid" if ctx.attempt == 1 else 1 / 0, repeatable=True, timeout=0.2
+        lambda ctx: go.wait(20) and "paid" if ctx.attempt == 1 else 1 / 0, repeatable=True, timeout=1
     )
     run = agent.run("go", id="r")
     with pytest.raises(tt.RunBusyError):

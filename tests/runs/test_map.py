@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import os
 import signal
 import threading
@@ -72,14 +73,14 @@ def test_a_failure_that_hits_every_item_stops_it_early(mapped, code, most):
 
 
 def test_a_429_slows_every_item(mapped):
-    times = []
+    times, count = [], itertools.count()
 
     def turn(body):
         times.append(time.monotonic())
-        return status(429, retry_after_ms="300") if len(times) == 1 else "ok"
+        return status(429, retry_after_ms="1000") if next(count) == 0 else time.sleep(0.02) or "ok"
 
     mapped(Model(turn).agent(), ["go"] * 30, concurrency=2)
-    assert len([at for at in times if at < times[0] + 0.29]) < 15
+    assert len([at for at in times if at < times[0] + 0.99]) < 20
 
 
 def test_the_pace_widens_once_for_requests_in_flight_and_recovers():
