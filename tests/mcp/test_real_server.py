@@ -1,7 +1,6 @@
 import asyncio
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,19 +9,10 @@ import pytest
 
 import trimtab as tt
 from tests.support.agents import MODELS, Model, calls, until
+from tests.support.programs import free_port, listening
 from trimtab.mcp import McpServer
 
 SCRIPT = str(Path(__file__).with_name("shop_server.py"))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.fixture

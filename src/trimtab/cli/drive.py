@@ -18,7 +18,7 @@ from trimtab.runs import events
 from trimtab.runs.agent import Agent
 from trimtab.runs.opening import new_id
 from trimtab.runs.policy import Call
-from trimtab.runs.run import Run
+from trimtab.runs.run import Run, stored_answer
 from trimtab.runs.streams import RunStream
 
 _BRIEF = 200
@@ -94,7 +94,7 @@ def _drive(spec: str, id: str, prompt: Message | None, given: options.Options) -
                 output.note(f"\nInterrupted. To go on: {again}", end="")
             raise
 
-    answer = standing.answer(result)
+    answer = stored_answer(result)
     if given["as_json"]:
         output.show_json(standing.record(result))
     elif isinstance(answer, str) and not driver.showed_answer:

@@ -183,7 +183,7 @@ def _ask(prompts: Sequence[str | None], given: options.Options) -> tuple[dict[st
     agent.store.delete(
         *[i.id for i in finished if given["fresh"] or i.outcome not in ("completed", "failed")]
     )
-    reused = answered()
+    reused = set() if given["fresh"] else {i.id for i in finished if i.outcome == "completed"}
     try:
         progress = False if given["quiet"] else None
         runs = agent.map(keyed, id=id, concurrency=given["concurrency"], progress=progress)

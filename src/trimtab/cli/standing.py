@@ -8,14 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import msgspec
-
 from trimtab.cli import output
 from trimtab.cli.errors import Exit, message
 from trimtab.core.errors import TrimtabError
-from trimtab.runs import log
 from trimtab.runs.policy import Call
-from trimtab.runs.run import Run
+from trimtab.runs.run import Run, stored_answer
 from trimtab.runs.store import RunStore
 
 _EXITS = {"completed": Exit.DONE} | dict.fromkeys(
@@ -27,18 +24,10 @@ def exit_code(run: Run[Any]) -> Exit:
     return Exit.WAITING if run.outcome is None else _EXITS.get(run.outcome, Exit.FAILED)
 
 
-def answer(run: Run[Any]) -> str | msgspec.Raw | None:
-    """A typed answer is its stored JSON, so that no number loses a digit."""
-    if run.outcome != "completed":
-        return None
-    typed = [event.answer for event in run.events if isinstance(event, log.Ended)][-1]
-    return run.text if typed is None else msgspec.Raw(typed)
-
-
 def record(run: Run[Any]) -> dict[str, Any]:
     names = "id agent status outcome text pending uncertain turns usage cost adjustments".split()
     error = run.error and {"code": run.error.code, "message": str(run.error)}
-    return {name: getattr(run, name) for name in names} | {"answer": answer(run), "error": error}
+    return {name: getattr(run, name) for name in names} | {"answer": stored_answer(run), "error": error}
 
 
 def headline(run: Run[Any]) -> str:
@@ -56,9 +45,10 @@ def command(store: RunStore, verb: str, *values: str, flags: str = "", name_stor
     """A line to paste into a shell."""
     words = ["trimtab", "runs", verb]
     is_default = False
-    with suppress(TrimtabError):
-        is_default = RunStore().backend is store.backend
-    if name_store or not is_default:
+    if not name_store:
+        with suppress(TrimtabError):
+            is_default = RunStore().backend is store.backend
+    if not is_default:
         words += ["--store", store.backend.location]
     if any(value.startswith("-") for value in values):
         return " ".join(filter(None, [shlex.join(words), flags, shlex.join(["--", *values])]))

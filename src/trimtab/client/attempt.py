@@ -36,14 +36,6 @@ class Attempt(Struct, eq=False):
     def __repr__(self) -> str:
         return f"Attempt({self.plan!r})"
 
-    @property
-    def provider(self) -> str:
-        return self.route.target.provider
-
-    @property
-    def schema_held(self) -> bool:
-        return self.binding.fitted.schema_held
-
     def send(self, timeout: float, parent_span: spans.Span | None = None) -> Response[Any]:
         deadlines = self._begin(timeout, parent_span)
         try:

@@ -109,9 +109,6 @@ class Prepared(Struct, frozen=True, eq=False):
         plan = Plan(route.resolution, endpoint.url, endpoint.encode(messages), adjustments)
         return Attempt(self, route, binding, progress, messages, plan)
 
-    def interpret(self, attempt: Attempt, response: Response[Any]) -> Verdict:
-        return interpret(response, attempt.binding.fitted, self.answer)
-
     def decide(
         self, attempt: Attempt, result: Response[Any] | ModelError, *, remaining: float, shown: bool = False
     ) -> Again | Verdict | ModelError:

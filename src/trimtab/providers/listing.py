@@ -13,6 +13,7 @@ from trimtab.providers.credentials import Headers
 from trimtab.providers.registry import Provider
 from trimtab.providers.replies import failure
 from trimtab.transport.protocol import HttpResponse
+from trimtab.wire.messages import VERSION_HEADER
 
 MAX_PAGES = 1000
 API_FAMILIES = {
@@ -59,7 +60,7 @@ class Listing:
         self._asked = {row.models_path}
         self.next_path: str | None = row.models_path
         self.needs_key = row.quirks.metadata != "openrouter"
-        self.headers: Headers = (("anthropic-version", "2023-06-01"),) if row.dialect == "messages" else ()
+        self.headers: Headers = (VERSION_HEADER,) if row.dialect == "messages" else ()
 
     @property
     def models(self) -> list[ModelInfo]:

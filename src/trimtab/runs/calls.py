@@ -150,10 +150,10 @@ class Calls:
             if job.deadline is not None:
                 seconds = min(seconds, job.deadline - time.monotonic())
         ended = await self._waiter.next_job(max(seconds, 0))
-        if ended is not None and not isinstance(ended.error, KeyboardInterrupt):
+        if ended is not None:
+            if isinstance(ended.error, KeyboardInterrupt):
+                raise ended.error
             self._collect(ended)
-        elif ended is not None and ended.error is not None:
-            raise ended.error
 
         late = [job for job in self._jobs.values() if job.deadline and job.deadline <= time.monotonic()]
         for job in late:

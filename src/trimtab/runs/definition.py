@@ -15,6 +15,7 @@ from trimtab.core.errors import RunConflictError
 from trimtab.core.request import FunctionTool, JsonSchema, Settings
 from trimtab.fit import ModelCapabilities
 from trimtab.runs import log
+from trimtab.runs.decisions import is_lost
 from trimtab.runs.limits import Limits
 from trimtab.runs.policy import Policy
 from trimtab.runs.results import check_call
@@ -123,7 +124,7 @@ def check_open_calls(agent: Definition, run_id: str, state: State) -> None:
     for call in state.calls.values():
         if call.phase == "done" or call.phase == "uncertain":
             continue
-        if call.phase == "running" and call.effect == "default":
+        if is_lost(call):
             continue  # It will become uncertain, and not run.
         checked = check_call(call, agent.tools)
         if isinstance(checked, str):

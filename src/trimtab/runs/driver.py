@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from trimtab.client.steps import Again
+from trimtab.client.steps import Again, Verdict
 from trimtab.core import spans
 from trimtab.core.errors import ModelError, TrimtabError
 from trimtab.core.events import StreamEvent
@@ -197,6 +197,7 @@ class Driver:
         else:
             if pace is not None:
                 pace.passed()
+            assert not isinstance(verdict, ModelError)  # Only a failure is decided into one.
             self._record_reply(result, verdict, began, now)
         if isinstance(verdict, ModelError):
             journal.add(results.after_last_failure(verdict, self._over_budget(now), now))
@@ -205,11 +206,9 @@ class Driver:
             await self._waiter.emit(Restarted(why))
 
     def _record_reply(
-        self, response: Response[Any], verdict: results.Verdict | ModelError, began: float, now: float
+        self, response: Response[Any], verdict: Again | Verdict, began: float, now: float
     ) -> None:
         journal, agent = self.journal, self.agent
-        if isinstance(verdict, ModelError):  # It was paid for all the same.
-            verdict = Again(journal.state.progress.correcting(), 0)
         replied, *rest = results.after_reply(
             journal.state,
             response,

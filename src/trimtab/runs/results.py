@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from trimtab.client.steps import Again, Answered, Calls, Cut, Invalid, Paused, Refused
+from trimtab.client.steps import Again, Answered, Calls, Cut, Invalid, Refused, Verdict
 from trimtab.core.errors import ModelError, ToolError
 from trimtab.core.messages import Attachment, Message
 from trimtab.core.response import Refusal, Response
@@ -13,14 +13,13 @@ from trimtab.core.text import well_formed
 from trimtab.runs import log
 from trimtab.runs.limits import Limits
 from trimtab.runs.state import CallState, State
-from trimtab.runs.steps import Stop, Tools, without_result
+from trimtab.runs.steps import Stop, Tools, harmless_failure, without_result
 from trimtab.runs.tools import Tool
 from trimtab.schema.values import InvalidValue, encode_result
 
 if TYPE_CHECKING:
     from trimtab.runs.run import Run
 
-Verdict = Again | Answered | Calls | Cut | Invalid | Paused | Refused
 ATTACHMENT_BYTES = 64 << 20
 _REPEAT_DELAY = 0.1
 
@@ -28,7 +27,7 @@ _REPEAT_DELAY = 0.1
 def after_reply(
     state: State,
     response: Response[Any],
-    verdict: Verdict,
+    verdict: Again | Verdict,
     *,
     typed: bool,
     attempts: int,
@@ -149,7 +148,7 @@ def after_fault(
 ) -> log.Event:
     """The body raised or timed out."""
     if call.effect == "read_only":
-        return log.Finished(now, call.id, "failed", f"The tool failed: {reason}.", True)
+        return harmless_failure(call, reason, now)
     delay = _REPEAT_DELAY * 2 ** min(call.attempts - 1, 8)
     return without_result(call, tool, limits, reason, now, delay=delay, running_in=running_in)
 

@@ -294,6 +294,14 @@ class WaitTimeoutError(RunBusyError, TimeoutError):
     """`Run.wait` gave up. The run goes on."""
 
 
+def stored_answer(run: Run[Any]) -> str | msgspec.Raw | None:
+    """As stored, so that no number loses a digit; on one line, however the model laid it out."""
+    if run._end is None or run._end.outcome != "completed":
+        return None
+    typed = run._end.answer
+    return run.text if typed is None else msgspec.Raw(msgspec.json.format(typed, indent=-1))
+
+
 def _name(by: str | None) -> str | None:
     return None if by is None else well_formed(str(by))
 

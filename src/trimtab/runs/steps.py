@@ -82,8 +82,13 @@ def without_result(
         if call.attempts < limits.tool_attempts:
             return log.Requeued(now, call.id, reason, delay=delay)
         if call.effect == "read_only":
-            return log.Finished(now, call.id, "failed", f"The tool failed: {reason}.", True)
+            return harmless_failure(call, reason, now)
     return log.Doubted(now, call.id, reason, running_in)
+
+
+def harmless_failure(call: CallState, reason: str, now: float) -> log.Finished:
+    """Of a read-only call, which the model can simply be told about."""
+    return log.Finished(now, call.id, "failed", f"The tool failed: {reason}.", True)
 
 
 def over_budget(limits: Limits, tokens: int | None, cost: Decimal | None, seconds: float) -> Stop | None:

@@ -11,9 +11,9 @@ from typing import Any, get_args
 import msgspec
 
 from trimtab.core.errors import ConfigurationError, RunConflictError
-from trimtab.runs import log, stores
+from trimtab.runs import stores
 from trimtab.runs.opening import check_id
-from trimtab.runs.run import Run, load
+from trimtab.runs.run import Run, load, stored_answer
 from trimtab.runs.stores.protocol import Outcome, RunInfo, Status, Store
 
 _ANY_ID = 10_000  # A sub-agent's id is longer than its parent's.
@@ -76,7 +76,7 @@ class RunStore:
                 "agent": run.agent,
                 "status": run.status,
                 "outcome": run.outcome,
-                "answer": None if run.outcome != "completed" else _stored_answer(run),
+                "answer": stored_answer(run),
                 "usage": run.usage,
                 "cost": run.cost,
                 "messages": run.messages,
@@ -111,9 +111,3 @@ class RunStore:
 
     def prune(self, older_than: timedelta, *, agent: str | None = None) -> int:
         return self.backend.delete([info.id for info in self.prunable(older_than, agent=agent)])
-
-
-def _stored_answer(run: Run[Any]) -> object:
-    """As stored, so that no number loses a digit; on one line, however the model laid it out."""
-    answer = next(event.answer for event in reversed(run.events) if isinstance(event, log.Ended))
-    return run.text if answer is None else msgspec.Raw(msgspec.json.format(answer, indent=-1))

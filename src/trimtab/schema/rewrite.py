@@ -18,6 +18,7 @@ from trimtab.schema.tree import (
     Node,
     Unsupported,
     follow,
+    item_schemas,
     without,
 )
 from trimtab.schema.validator import compile_schema, is_tag, passes, type_names
@@ -155,9 +156,7 @@ class Rewriter:
         return keyword in self.subset.keeps and type(argument) in NUMBERS
 
     def array(self, node: Node, place: _Place) -> Node:
-        first, rest = node.get("prefixItems", []), node.get("items", True)
-        if isinstance(rest, list):
-            first, rest = rest, node.get("additionalItems", True)
+        first, rest = item_schemas(node)
         if first and self.subset.closed:
             raise Unsupported(f"{place} is a tuple")
         result: Node = (

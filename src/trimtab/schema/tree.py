@@ -114,3 +114,11 @@ def inlined(root: Node) -> Node:
         return {**own, "allOf": [target, *own.get("allOf", ())]} if clash else {**target, **own}
 
     return visit(root, ())
+
+
+def item_schemas(node: Node) -> tuple[Any, Any]:
+    """The schemas of an array's leading items, and of the rest."""
+    rest = node.get("items", True)
+    if isinstance(rest, list):  # As drafts before 2020 write a tuple.
+        return rest, node.get("additionalItems", True)
+    return node.get("prefixItems", []), rest

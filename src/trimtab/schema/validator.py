@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from trimtab.core.errors import ToolError
 from trimtab.schema.jsontext import JSON_TYPES, TOO_DEEP, InvalidValue, clip, plain, show
 from trimtab.schema.keywords import CONSTRAINTS, phrase, regex, test_for
-from trimtab.schema.tree import Hook, Node, Unsupported, follow
+from trimtab.schema.tree import Hook, Node, Unsupported, follow, item_schemas
 
 Check = Callable[[Any], Any]
 
@@ -275,9 +275,7 @@ class _Compiler:
         return read
 
     def array(self, node: Node) -> Check:
-        first, rest = node.get("prefixItems", []), node.get("items", True)
-        if isinstance(rest, list):  # As drafts before 2020 write a tuple.
-            first, rest = rest, node.get("additionalItems", True)
+        first, rest = item_schemas(node)
         read_first, read_rest = [self.compile(child) for child in first], self.compile(rest)
 
         def read(value: Any) -> Any:

@@ -9,7 +9,7 @@ import msgspec
 
 from trimtab.core.errors import ToolDerivationError
 from trimtab.core.request import JsonSchema
-from trimtab.core.text import well_formed
+from trimtab.core.text import well_formed, well_formed_json
 from trimtab.schema.jsontext import InvalidValue, parse, require_json
 from trimtab.schema.tree import Unsupported, published
 from trimtab.schema.validator import compile_schema
@@ -78,7 +78,7 @@ def encode_result(value: Any) -> str:
         try:
             return _encoder.encode(value).decode()
         except UnicodeEncodeError:  # Lone surrogates, as in file names that are not UTF-8.
-            return _encoder.encode(_repaired(msgspec.to_builtins(value, enc_hook=_simplify))).decode()
+            return _encoder.encode(well_formed_json(msgspec.to_builtins(value, enc_hook=_simplify))).decode()
     except InvalidValue:
         raise
     except RecursionError:
@@ -109,14 +109,6 @@ def _simplify(value: Any) -> Any:
         f"a value of type {type(value).__name__} cannot be written as JSON; "
         "return a string, JSON values, a dataclass or a model"
     )
-
-
-def _repaired(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_repaired(key): _repaired(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_repaired(item) for item in value]
-    return well_formed(value) if isinstance(value, str) else value
 
 
 _encoder = msgspec.json.Encoder(enc_hook=_simplify)

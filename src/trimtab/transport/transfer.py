@@ -173,8 +173,7 @@ class Transfer(forking.Owner):
     def response(self) -> HttpResponse:
         if self.error:
             raise self.error
-        status = self.curl.getinfo(pycurl.RESPONSE_CODE)
-        return HttpResponse(status, Headers(self._lines.copy()), b"".join(self.chunks))
+        return HttpResponse(self.status, self.headers(), b"".join(self.chunks))
 
     @property
     def delivery(self) -> Delivery:

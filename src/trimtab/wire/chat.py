@@ -12,8 +12,6 @@ from trimtab.wire.encoding import (
     Json,
     declaration,
     file_name,
-    object_arguments,
-    text_arguments,
     url_of,
 )
 from trimtab.wire.replay import Block, present
@@ -140,7 +138,7 @@ class ChatEnvelope(Envelope):
         return [message]
 
     def _call(self, call: ToolCall, extra: Any) -> Json:
-        arguments = object_arguments(call).decode() if self.quirks.object_arguments else text_arguments(call)
+        arguments = self.arguments_of(call)
         function = {"name": call.name, "arguments": arguments}
         return present({"id": call.id, "type": "function", "function": function, "extra_content": extra})
 

@@ -23,7 +23,7 @@ from trimtab.core.messages import (
 from trimtab.core.quirks import Quirks
 from trimtab.core.request import FunctionTool, Request
 from trimtab.core.response import Response
-from trimtab.core.text import well_formed
+from trimtab.core.text import well_formed, well_formed_json
 from trimtab.wire.decoding import StreamDecoder
 from trimtab.wire.limits import check_depth
 from trimtab.wire.replay import Block, blocks_of, present
@@ -212,6 +212,10 @@ class Envelope(ABC):
     def cannot_send(self, what: str, instead: str = "Leave it out") -> ModelError:
         return self.refuse(f"{self.provider} cannot be sent {what}. {instead}, or use another provider.")
 
+    def arguments_of(self, call: ToolCall) -> str:
+        """For the dialects that carry arguments as text."""
+        return object_arguments(call).decode() if self.quirks.object_arguments else text_arguments(call)
+
     def text_of(self, part: Content) -> str | None:
         """A part's text. A text file counts, since every model reads text and few take such files."""
         if isinstance(part, Text):
@@ -267,20 +271,12 @@ def dump(value: Any) -> bytes:
         try:
             return _encode(value)
         except UnicodeEncodeError:
-            return _encode(_well_formed(value))
+            return _encode(well_formed_json(value))
     except (TypeError, ValueError, RecursionError) as error:
         raise ModelError(
             f"The request cannot be written as JSON: {error}. Use JSON values in extra= and in schemas.",
             kind="invalid_request",
         ) from None
-
-
-def _well_formed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_well_formed(key): _well_formed(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_well_formed(item) for item in value]
-    return well_formed(value) if isinstance(value, str) else value
 
 
 def _items(items: list[Json]) -> bytes:

@@ -13,7 +13,7 @@ DEFAULT_OUTPUT_TOKENS = 8192
 """The dialect requires a cap. This one is sent, on top of any reasoning budget, when none is given."""
 
 _CACHED = {"type": "ephemeral"}
-_VERSION = ("anthropic-version", "2023-06-01")
+VERSION_HEADER = ("anthropic-version", "2023-06-01")
 _BLOCK_BINDING = ("anthropic-beta", "thinking-binding-controls-2026-08-01")
 # The block that holds each kind of part.
 _HOLDERS: dict[type, str] = {Text: "text", ToolCall: "tool_use"}
@@ -29,7 +29,7 @@ class MessagesEnvelope(Envelope):
     def headers(self) -> tuple[tuple[str, str], ...]:
         thinking = (self.request.extra or {}).get("thinking")
         binds = isinstance(thinking, dict) and "block_binding" in thinking
-        return (_VERSION, _BLOCK_BINDING) if binds else (_VERSION,)
+        return (VERSION_HEADER, _BLOCK_BINDING) if binds else (VERSION_HEADER,)
 
     def fields(self) -> Json:
         request = self.request

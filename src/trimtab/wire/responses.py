@@ -11,8 +11,6 @@ from trimtab.wire.encoding import (
     Json,
     declaration,
     file_name,
-    object_arguments,
-    text_arguments,
     url_of,
 )
 from trimtab.wire.replay import Block, present
@@ -124,7 +122,7 @@ class ResponsesEnvelope(Envelope):
         return self._replayable(blocks)
 
     def _call(self, call: ToolCall) -> Json:
-        arguments = object_arguments(call).decode() if self.quirks.object_arguments else text_arguments(call)
+        arguments = self.arguments_of(call)
         return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}
 
     def _replayable(self, items: list[Json]) -> list[Json]:

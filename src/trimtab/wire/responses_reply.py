@@ -151,18 +151,18 @@ class ResponsesDecoder(StreamDecoder):
         elif event.response:
             self.id, self.model = event.response.id, event.response.model
 
-    def _unannounced(self, kind: str) -> _OpenItem:
+    def _unfinished(self, kind: object) -> _OpenItem | None:
         last = self._items[-1] if self._items else None
-        return last if last and not last.finished and last.kind == kind else self._add({"type": kind})
+        return last if last and not last.finished and last.kind == kind else None
+
+    def _unannounced(self, kind: str) -> _OpenItem:
+        return self._unfinished(kind) or self._add({"type": kind})
 
     def _take_item(self, key: int | str | None, item: Block, event: str) -> None:
         if event.endswith("added"):
             self._open[key] = self._add(item)
             return
-        opened = self._open.pop(key, None)
-        last = self._items[-1] if self._items else None
-        if opened is None and last and not last.finished and last.kind == item.get("type"):
-            opened = last
+        opened = self._open.pop(key, None) or self._unfinished(item.get("type"))
         self._finish(opened or self._add(item), item)
 
     def _add(self, item: Block) -> _OpenItem:
