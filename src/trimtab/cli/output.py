@@ -18,10 +18,10 @@ from typing import Any, TextIO
 import click
 import msgspec
 
+from trimtab.core.text import BLANK
+
 # Controls but for tab and line feed, and the marks that reorder what follows them.
 _COMMANDS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-# Python calls these printable, but they take no room or look blank.
-_BLANK = "[\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _COLOURS = {"completed": "green", "ready": "green", "working": "cyan", "suspended": "yellow", "failed": "red"}
 
@@ -75,7 +75,7 @@ def harmless(text: str) -> str:
 def revealed(text: str) -> str:
     """Also show what would be invisible, for a person who must judge exactly this text."""
     shown = re.sub(r"[^\n -~]", lambda match: match[0] if match[0].isprintable() else _escape(match), text)
-    return re.sub(_BLANK, _escape, shown)
+    return re.sub(BLANK, _escape, shown)
 
 
 def one_line(text: str, width: int | None = None) -> str:

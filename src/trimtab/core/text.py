@@ -1,6 +1,12 @@
-"""Text that is safe to encode."""
+"""Text that is safe to encode, and to show."""
 
 from typing import Any
+
+BLANK = (
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc"
+    "\U0001d159\U000e0100-\U000e01ef]"
+)
+"""A pattern for the characters that Python calls printable, but that take no room or look blank."""
 
 
 def well_formed(text: str) -> str:

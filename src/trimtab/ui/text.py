@@ -7,11 +7,9 @@ from decimal import Decimal
 import msgspec
 from markupsafe import Markup, escape
 
-# Python calls these printable, but they take no room or look blank.
-_BLANK = re.compile(
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc"
-    "\U0001d159\U000e0100-\U000e01ef]"
-)
+from trimtab.core.text import BLANK
+
+_BLANK = re.compile(BLANK)
 # Ordinary writing needs these: joiners for emoji and Persian, other spaces, and Windows line ends.
 _IN_PROSE = "\n\t\r\u00a0\u200c\u200d\u202f\u3000\ufe0f"
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
