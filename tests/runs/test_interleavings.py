@@ -340,6 +340,10 @@ class Chats(RuleBasedStateMachine):
         for run in self.runs(self.operator):
             assert run.status in ("suspended", "finished"), "a run that can go on is not due"
             held = [*run.pending, *[call for call in run.deferred if call.tool == "ask_user"]]
+            # With nothing uncertain, only a call that was asked for since can keep a message waiting.
+            if run.status == "suspended" and not run.uncertain and self.steered():
+                waiting = [*run.pending, *run.deferred]
+                assert max(map(seen_by, waiting)) >= self.steered(), "a message is held up"
             assert all(seen_by(call) >= self.steered() for call in held), "a message is held up"
 
     @invariant()
@@ -348,6 +352,13 @@ class Chats(RuleBasedStateMachine):
         assert all(line.endswith(" 60") for line in self.effects if " pay " in line)
         assert not self.effects.overtaken, "a call was overtaken"
         assert all(info.conversation == "c" or info.parent for info in self.infos())
+
+    @invariant()
+    def a_listing_and_its_run_agree(self):
+        for info in self.operator.store.list():
+            run = self.operator.load(info.id)
+            waiting = len(run.pending) + len(run.uncertain) + len(run.deferred)
+            assert (info.status, info.waiting, info.tokens) == (run.status, waiting, run.usage.total_tokens)
 
     def each_state_is_the_fold_of_its_whole_log(self):
         before = []
@@ -435,6 +446,6 @@ def test_that_test_catches_a_start_saved_after_the_body(monkeypatch):
 
 
 def test_that_test_catches_a_message_that_is_not_passed_down(monkeypatch):
-    monkeypatch.setattr("trimtab.runs.chain.pass_down", lambda store, state: None)
+    monkeypatch.setattr("trimtab.runs.chain.pass_down", lambda *_: None)
     with pytest.raises(AssertionError, match="a message is held up|a call was overtaken"):
         run_state_machine_as_test(Chats, settings=SEARCH)

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from trimtab.core.errors import RunConflictError, UnknownRunError
 from trimtab.core.messages import Message, Text
 from trimtab.runs.identity import Opening, check_agent, check_labels
-from trimtab.runs.journal import Journal, Snapshot, amend, subagents_of
+from trimtab.runs.journal import Journal, Snapshot, amend, cancel_subagents, root_of, subagents_of
 from trimtab.runs.machine import decisions, log
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.state import State
@@ -117,32 +117,30 @@ def _join(run: Snapshot, post: log.Posted) -> bool:
         return False
     journal.saved()
     journal.keep()
-    pass_down(run.store, journal.state)
+    pass_down(run.store, journal.state, journal.state.steering)
     return True
 
 
-def pass_down(store: Store, state: State) -> None:
-    """Give a run's new messages to its sub-agents, whose calls were asked for before them too."""
-
-    def tell(post: log.Posted, child: State) -> list[log.Event]:
-        is_known = child.closed or post.id in child.message_ids
-        return [] if is_known else decisions.post(child, replace(post, digest=post.digest or ""))
-
-    if news := [partial(tell, post) for post in state.inbox if post.mode == "steer"]:
-        for child in subagents_of(state):
-            with suppress(UnknownRunError):
-                pass_down(
-                    store, amend(store, child, *news, lambda told: decisions.withdraw(told, time.time()))
-                )
+def pass_down(store: Store, state: State, steering: Sequence[log.Posted]) -> None:
+    """Give new messages to a run's sub-agents, whose calls were asked for before them too."""
+    hear = [partial(decisions.hear, posted=posted) for posted in steering]
+    for child in subagents_of(state) if steering else ():
+        with suppress(UnknownRunError):
+            told = amend(store, child, *hear, lambda told: decisions.withdraw(told, time.time()))
+            pass_down(store, told, () if told.closed else steering)
 
 
 def _superseded(run: Snapshot) -> State | None:
     """The run's state, once nothing can be added to its messages. None if it has changed meanwhile."""
-    if not (events := decisions.supersede(run.state, time.time())):
-        return run.state
-    journal = run.journal()
-    journal.add(events)
-    return journal.state if run.store.append(journal.commit()) else None
+    state = run.state
+    if events := decisions.supersede(state, time.time()):
+        journal = run.journal()
+        journal.add(events)
+        if not run.store.append(journal.commit()):
+            return None
+        state = journal.state
+    cancel_subagents(run.store, state)  # They can never go on, and only once ended are their timers due.
+    return state
 
 
 def _next_run(
@@ -178,30 +176,49 @@ def _hand_over(run: Snapshot) -> None:
         amend(run.store, run.id, lambda state: decisions.supersede(state, time.time(), handed_over=True))
 
 
-def _deliver(store: Store, run_id: str, state: State, call: CallState) -> None:
+def _deliver(store: Store, root: log.Created, run_id: str, call: CallState) -> None:
     """Post the result of a call that the conversation has gone on without."""
-    assert call.provided is not None
-    created, output = state.created, call.provided.output
+    assert call.provided is not None and root.conversation is not None
+    output = call.provided.output
     what = "failure" if output.is_error else "result"
     text = f"[Not from the user: the {what} of {call.tool}({call.arguments[:200]}), which was under way.]\n"
     post = posted(
         Message("user", (Text(text + output.content), *output.attachments)), f"{run_id}/{call.id}", "join"
     )
-    while isinstance(new := place(store, created.conversation or "", created.agent, None, post), Opening):
+    while isinstance(new := place(store, root.conversation, root.agent, None, post), Opening):
         if submit(store, new):
-            break
-    else:
-        wake_workers(store, new)
-    amend(store, run_id, lambda state: decisions.delivered(state, call.id, time.time()))
+            return
+    wake_workers(store, new)
+
+
+def _deliver_all(run: Snapshot, root: log.Created) -> Snapshot:
+    """Post each later result that has come or timed out, in a run or below it.
+
+    Returns the run as it is then.
+    """
+    store = run.store
+    if [child for child in run.children.values() if _deliver_all(child, root) is not child]:
+        run = Snapshot.load(store, run.id)
+    done = [
+        call.id
+        for call in run.state.under_way.values()
+        if call.expired(run.at) or (call.child and not run.children[call.child].standing.owes_results)
+    ]
+    if not done:
+        return run
+    state = amend(store, run.id, partial(decisions.timed_out, now=run.at))
+    for call in [state.under_way[id] for id in done if id in state.under_way]:
+        if call.child is None:
+            _deliver(store, root, run.id, call)
+        amend(store, run.id, partial(decisions.delivered, call_id=call.id, now=time.time()))
+    return Snapshot.load(store, run.id)
 
 
 def catch_up(run: Snapshot) -> Snapshot:
     """Do what is due in a conversation and needs no driver: later results, and the next run."""
-    if any(call.expired(run.at) for call in run.state.under_way.values()):
-        state = amend(run.store, run.id, partial(decisions.timed_out, now=run.at))
-        for call in [call for call in state.under_way.values() if call.provided]:
-            _deliver(run.store, run.id, state, call)
-        run = Snapshot.load(run.store, run.id)
+    if run.children or run.state.under_way:
+        root = run.state if run.state.created.parent is None else root_of(run.store, run.id)
+        run = _deliver_all(run, root.created)
     if run.state.inbox and run.state.closed and run.state.created.conversation:
         (_hand_over if _is_over(run) else _hold)(run)
         return Snapshot.load(run.store, run.id)

@@ -13,12 +13,12 @@ from trimtab.core.errors import ConfigurationError, RunBusyError, StaleDecisionE
 from trimtab.core.text import well_formed
 from trimtab.runs import chain
 from trimtab.runs.definition import Definition, context_of
-from trimtab.runs.journal import Journal, Snapshot, amend, cancel_subagents, read_log
+from trimtab.runs.journal import Journal, Snapshot, amend, cancel_subagents, lineage, read_log
 from trimtab.runs.machine import calls, decisions, log
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.policy import Call
 from trimtab.runs.machine.standing import Need
-from trimtab.runs.machine.state import State
+from trimtab.runs.machine.state import State, finished_calls
 from trimtab.schema.jsontext import dump, parse
 from trimtab.schema.values import InvalidValue
 
@@ -35,7 +35,10 @@ class Decision:
         shown: Snapshot | None = seen
         while "/" in self._id:
             head, _, rest = self._id.partition("/")
-            through = Journal.read(self._store, self._run_id).state.calls.get(head)
+            through = Journal.read(self._store, self._run_id).state.calls.get(head) or next(
+                (call for _, call in finished_calls(read_log(self._store, self._run_id)) if call.id == head),
+                None,
+            )
             if through is None or through.child is None:
                 break
             self._run_id, self._id = through.child, rest
@@ -102,7 +105,7 @@ class Decision:
         except InvalidValue as error:
             raise InvalidValue(f"Call {self._path!r} cannot take this value: {error}") from None
         if call_id in state.under_way:
-            chain.catch_up(Snapshot.load(store, run_id))
+            chain.catch_up(Snapshot.load(store, lineage(store, run_id)[-1]))
 
     def _output(self, value: object) -> log.Output:
         """A result as it may be stored."""

@@ -119,12 +119,8 @@ class Follower:
             return []
         now = Snapshot.load(store, run_id)
         is_idle = now.state.events == size and now.standing.status in ("finished", "suspended")
-        return (
-            None
-            if is_idle
-            and not (state.closed and state.inbox and self._is_conversation and not now.standing.needs)
-            else []
-        )
+        is_passed_on = self._is_conversation and state.closed and state.inbox
+        return None if is_idle and not (is_passed_on and "uncertain" not in now.standing.needs) else []
 
     def _take(self, run_id: str, event: log.Event) -> list[Followed]:
         place = self._place

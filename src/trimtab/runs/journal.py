@@ -221,6 +221,11 @@ def lineage(store: Store, run_id: str) -> list[str]:
     return ids
 
 
+def root_of(store: Store, run_id: str) -> State:
+    """The state of the run at the top of a sub-agent's line."""
+    return Journal.read(store, lineage(store, run_id)[-1]).state
+
+
 def subagents_of(state: State) -> list[str]:
     """The ids of its sub-agents' runs that have not reported back. They need not be stored yet."""
     return [wait.run for wait in state.waits if wait.run is not None]
@@ -236,7 +241,7 @@ def cancel_subagents(store: Store, state: State) -> None:
 
 
 class Snapshot(Struct, frozen=True):
-    """A run and its open sub-agents, as they stood at one moment."""
+    """A run at one moment, with those of its sub-agents that are open or have a call under way."""
 
     store: Store
     id: str
@@ -252,7 +257,7 @@ class Snapshot(Struct, frozen=True):
     def of(cls, journal: Journal, *, driven: bool = False, at: float | None = None) -> Snapshot:
         """It reads the store only for sub-agents. Do not use the journal afterwards."""
         state, at, children = journal.state, at or time.time(), {}
-        for child in subagents_of(state) if state.waits else ():
+        for child in subagents_of(state) + [call.child for call in state.under_way.values() if call.child]:
             with suppress(UnknownRunError):
                 children[child] = cls.load(journal.store, child, at)
         whole = standing(summary(state), {id: child.standing for id, child in children.items()}, at, driven)
@@ -273,18 +278,18 @@ class Snapshot(Struct, frozen=True):
 
     @property
     def usage(self) -> Usage:
-        return sum([child.usage for child in self.children.values()], self.state.usage)
+        open_ones = [self.children[id] for id in subagents_of(self.state) if id in self.children]
+        return sum([child.usage for child in open_ones], self.state.usage)
 
-    def calls(self, need: Need, prefix: str = "") -> Iterator[tuple[str, Snapshot, CallState]]:
+    def calls(
+        self, need: Need, prefix: str = "", closed: bool = False
+    ) -> Iterator[tuple[str, Snapshot, CallState]]:
         """The calls with this need: the prefix of each one's id, the run that made it, and itself."""
         if need not in self.standing.needs:
             return
-        state = self.state
-        for call in state.under_way.values():
-            if need == need_of(call.wait, False, self.at, self.driven):
-                yield prefix, self, call
-        for call in state.calls.values():
+        state, closed = self.state, closed or self.state.closed
+        for call in (state.calls | state.under_way).values():
             if call.child in self.children:
-                yield from self.children[call.child].calls(need, f"{prefix}{call.id}/")
-            elif need == need_of(call.wait, state.closed, self.at, self.driven):
+                yield from self.children[call.child].calls(need, f"{prefix}{call.id}/", closed)
+            elif need == need_of(call.wait, closed and call.id not in state.under_way, self.at, self.driven):
                 yield prefix, self, call

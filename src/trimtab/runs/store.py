@@ -260,6 +260,6 @@ def current(store: Store, stored: Sequence[RunInfo]) -> list[RunInfo]:
 
 
 def _standings(store: Store, infos: Sequence[RunInfo], now: float) -> dict[str, Standing]:
-    below = [wait.run for info in infos for wait in info.waits if wait.run is not None]
+    below = [id for info in infos for wait in info.waits if (id := wait.run or wait.within)]
     children = _standings(store, [*store.infos(below).values()], now) if below else {}
     return {info.id: standing(info.summary, children, now, info.status == "working") for info in infos}

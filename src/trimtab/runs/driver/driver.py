@@ -25,8 +25,8 @@ from trimtab.runs.driver.subagents import Family
 from trimtab.runs.driver.sync import POLL_SECONDS, Waiter, awaited
 from trimtab.runs.events import RunStarted, announce
 from trimtab.runs.identity import Opening, check_agent
-from trimtab.runs.journal import Journal, Snapshot, cancel_subagents, lineage
-from trimtab.runs.machine import calls, decisions, log, turns
+from trimtab.runs.journal import Journal, Snapshot, cancel_subagents
+from trimtab.runs.machine import calls, log, turns
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.state import State
 from trimtab.runs.machine.steps import Admit, Append, AskModel, Check, Sleep, Step, next_step, out_of_turns
@@ -251,8 +251,7 @@ class Driver:
         while True:
             step = self._next_step(now := self._now())
             if type(step) is Admit:
-                if not (self._env.parent and await self._overtaken()):
-                    await runner.admit(step.call, now)
+                await runner.admit(step.call, now)
             elif type(step) is AskModel:
                 if not (self._env.parent and await self._overtaken()):
                     await self._ask(now)
@@ -290,6 +289,10 @@ class Driver:
             await waiter.call(journal.store, journal.rebase)
             return False
         events = journal.saved()
+        # A sub-agent's starts are in its own log, so it looks above only once they are saved. Whatever is
+        # stored there after this look is then also later than they are.
+        if self._env.parent and self._runner.has_admitted and await self._overtaken():
+            return False
         self._runner.after_save(self._span, self._delegate)
         if waiter.streaming:
             self._turn.update(journal.state.calls)
@@ -364,7 +367,7 @@ class Driver:
         now = self._now()
 
         def look() -> list[log.Event]:
-            chain.pass_down(journal.store, state)
+            chain.pass_down(journal.store, state, state.steering)
             return self._family.wake(now)
 
         journal.add(events := await self._waiter.call(journal.store, look))
@@ -372,19 +375,13 @@ class Driver:
 
     async def _overtaken(self) -> bool:
         """Whether a sub-agent's parent has been cancelled, or has had a message, without word reaching it."""
-        parent, journal = self._env.parent, self._journal
-        if parent is None:
+        journal, now = self._journal, self._now()
+        if self._env.parent is None:
             return False
-        if await self._waiter.call(journal.store, parent.cancelled):
-            journal.add(decisions.cancel(journal.state, None, self._now()))
-            return True
-        if parent.is_conversation:  # The save that comes before any start then finds the message.
-            store = journal.store
-            await self._waiter.call(
-                store,
-                lambda: chain.pass_down(store, Journal.read(store, lineage(store, journal.run_id)[-1]).state),
-            )
-        return False
+        if events := await self._waiter.call(journal.store, lambda: self._family.word_from_above(now)):
+            self._runner.take_back("word came from the run above")
+            journal.add(events)
+        return bool(events)
 
     def _leave(self, reason: str) -> None:
         self._runner.leave(reason)

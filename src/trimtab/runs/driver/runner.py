@@ -275,21 +275,33 @@ class Runner:
     def leave(self, reason: str) -> None:
         """The driver is going. Keep the results that have come, and record the other calls as they stand."""
         journal = self._journal
-        unbegun, self._admitted = [id for id in self._admitted if id not in self._jobs], {}
+        self.take_back(reason)
         for job in list(self._jobs.values()):
             if (call := self._take(job)) is None:
                 continue
             if job.revoke():
-                unbegun.append(call.id)
+                self._never_began(call.id, reason)
             elif job.done and job.error is None:
                 journal.add(self._events(job, call, "returned", time.time()), if_possible=True)
             else:
                 self._given_up.append((job, call))
                 token = None if job.done else journal.store.process_token()
                 journal.add(calls.left_running(call, reason, token, time.time()), if_possible=True)
-        for id in unbegun:
-            if (call := journal.state.by_phase["running"].get(id)) is not None:
-                journal.add(calls.never_began(call, reason, time.time()), if_possible=True)
+
+    @property
+    def has_admitted(self) -> bool:
+        return bool(self._admitted)
+
+    def take_back(self, reason: str) -> None:
+        """Do not run the calls that have been admitted but not begun."""
+        admitted, self._admitted = self._admitted, {}
+        for id in admitted:
+            if id not in self._jobs:
+                self._never_began(id, reason)
+
+    def _never_began(self, call_id: str, reason: str) -> None:
+        if (call := self._journal.state.by_phase["running"].get(call_id)) is not None:
+            self._journal.add(calls.never_began(call, reason, time.time()), if_possible=True)
 
     def let_go(self, *, listen: bool = True) -> None:
         """Listen for the late results of jobs that were given up. The log must already say that they were."""

@@ -11,7 +11,7 @@ from trimtab.core.process import warn
 from trimtab.core.response import plus
 from trimtab.runs.driver.jobs import Job
 from trimtab.runs.journal import Journal, Snapshot
-from trimtab.runs.machine import calls, log
+from trimtab.runs.machine import calls, decisions, log
 from trimtab.runs.machine.limits import Limits
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.state import State
@@ -30,9 +30,7 @@ class Family:
         self._limits = limits
         self._parent = parent
         self._must_go = must_go
-        self.is_conversation: bool = bool(
-            journal.state.created.conversation or (parent and parent.is_conversation)
-        )
+        self._root: Journal = parent._root if parent else journal
         if parent is not None:
             parent.children[journal.run_id] = self
 
@@ -48,6 +46,20 @@ class Family:
         return (info is not None and info.outcome == "cancelled") or bool(
             self._parent and self._parent.cancelled()
         )
+
+    def word_from_above(self, now: float) -> list[log.Event]:
+        """A sub-agent's events for a cancellation or a message that has not reached it.
+
+        It reads the store.
+        """
+        state, root = self._journal.state, self._root
+        if self._parent is not None and self._parent.cancelled():
+            return decisions.cancel(state, None, now)
+        if root.state.created.conversation is not None:
+            for posted in Journal.read(root.store, root.run_id).state.steering:
+                if events := decisions.hear(state, posted):
+                    return events
+        return []
 
     def over_budget(self, now: float) -> log.Ended | None:
         """The end that a budget of this run, or of one above it, calls for."""

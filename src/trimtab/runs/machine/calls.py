@@ -214,7 +214,8 @@ def on_message(state: State, now: float) -> list[log.Event]:
             events += _provided(state, call, now)
         elif call.phase in ("queued", "pending") or call.choices is not None:
             events += refused(call, "withdrawn", why, now)
-        elif call.phase == "parked" and state.created.conversation is not None:
+        elif call.phase == "parked":
+            events += [log.Upgraded(now, 3)] if state.created.parent else []
             events.append(log.Finished(now, call.id, "under_way", later))
     return events
 
@@ -313,7 +314,12 @@ def after_subagent(
         ran = ", ".join(child.tools_called)
         caution = f" It had already called {ran}; do not have that repeated." if ran else ""
         value = ToolError(f"The sub-agent ended as {end.outcome}, with no answer.{caution}")
-    return [spent, *after_return(state, call, as_output(value), "returned", now)]
+    output = as_output(value)
+    if not standing.owes_results:
+        return [spent, *after_return(state, call, output, "returned", now)]
+    note = "[A call of this sub-agent is under way. Its result will come later, so do not have it repeated.]"
+    output = replace(output, content=f"{note}\n{output.content}")
+    return [spent, log.Upgraded(now, 3), finished(state, call, output, "under_way", now)]
 
 
 def subagent_broke(call: CallState, why: str, now: float) -> list[log.Event]:

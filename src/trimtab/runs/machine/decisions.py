@@ -100,7 +100,7 @@ def provide(
 
     A webhook may come before the body has returned, or after its process has died, and is kept then too.
     """
-    if (later := state.under_way.get(call_id)) is not None and not later.expired(now):
+    if (later := state.under_way.get(call_id)) and later.child is None and not later.expired(now):
         return [log.Provided(now, call_id, output, by)]
     call = state.calls.get(call_id)
     if call is None or call.child is not None or not call.attempts or call.provided or call.expired(now):
@@ -148,13 +148,20 @@ def post(state: State, posted: log.Posted) -> list[log.Event]:
         events.append(
             finished(state, question, log.Output(posted.message.text, False, files), "provided", now)
         )
-        if not any(wait.run for wait in state.waits):  # Only a message that is to join is passed down.
-            posted = replace(posted, mode="answer")
+        posted = replace(posted, mode="answer")
+        events += [log.Upgraded(now, 3)] if any(wait.run for wait in state.waits) else []
     return [posted, *events]
 
 
+def hear(state: State, posted: log.Posted) -> list[log.Event]:
+    """A sub-agent's events for a message to its conversation. None if it has that already."""
+    if state.closed or posted.id in state.message_ids:
+        return []
+    return post(state, replace(posted, mode="steer", digest=posted.digest or ""))  # So its id is remembered.
+
+
 def withdraw(state: State, now: float) -> list[log.Event]:
-    return calls.on_message(state, now) if state.is_steered and not state.closed else []
+    return calls.on_message(state, now) if state.steering and not state.closed else []
 
 
 def supersede(state: State, now: float, *, handed_over: bool = False) -> list[log.Event]:
@@ -192,10 +199,7 @@ def held_up(state: State, uncertain: Mapping[str, int], now: float) -> list[log.
 
 def takes_no_value(state: State, run_id: str, call_id: str, now: float) -> StaleDecisionError:
     call = state.under_way.get(call_id) or state.calls.get(call_id)
-    deferred = [
-        *state.under_way,
-        *(id for id, each in state.by_phase["parked"].items() if each.child is None),
-    ]
+    deferred = [id for id, each in (state.under_way | state.by_phase["parked"]).items() if each.child is None]
     if call is None:
         why = (
             f"is not open, or has had another value. Calls that are deferred: {', '.join(deferred) or 'none'}"

@@ -19,6 +19,9 @@ from trimtab.core.text import well_formed
 from trimtab.runs.machine.view import View
 
 FORMAT = 2
+"""What a new log begins as."""
+NEWEST_FORMAT = 3
+"""A log moves to this only once it needs to, so that an older release can still read all the others."""
 Outcome = Literal[
     "completed",
     "answer_invalid",
@@ -146,6 +149,15 @@ class Configured(Event, frozen=True, tag="configured"):
     redacts: bool = False
     rows: tuple[tuple[str, Dialect, msgspec.Raw], ...] = ()
     """The name, dialect and quirks of each provider that the user defined, for building a request again."""
+
+
+class Upgraded(Event, frozen=True, tag="upgraded"):
+    """What follows would be misread by a release that knows only an older format, so that must refuse it.
+
+    In format 3, a sub-agent's call can be left under way, and an answer is passed down to sub-agents.
+    """
+
+    format: int
 
 
 class Resumed(Event, frozen=True, tag="resumed"):
@@ -278,7 +290,10 @@ class Superseded(Event, frozen=True, tag="superseded"):
 
 
 class Delivered(Event, frozen=True, tag="delivered"):
-    """The result of a call that was left under way has been posted to the conversation."""
+    """The result of a call that was left under way has been posted to the conversation.
+
+    For a sub-agent, the results of all that it left under way have been.
+    """
 
     call: str
 
@@ -415,8 +430,11 @@ def decode(run_id: str, records: Iterable[bytes]) -> list[Event]:
     """Raises `StoreError` for a log that is damaged, or that a newer Trimtab wrote."""
     try:
         events: list[Event] = [_decode(record) for record in records]
-        if events and isinstance(events[0], Created) and events[0].format > FORMAT:
-            raise ValueError(f"it has format {events[0].format}, and this Trimtab reads up to {FORMAT}")
+        for event in events:
+            if isinstance(event, (Created, Upgraded)) and event.format > NEWEST_FORMAT:
+                raise ValueError(
+                    f"it has format {event.format}, and this Trimtab reads up to {NEWEST_FORMAT}"
+                )
     except ValueError as error:
         raise StoreError(
             f"Cannot read the log of run {run_id!r}: {error}. If a newer Trimtab wrote it, upgrade; "

@@ -56,6 +56,8 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     run: str | None = None
     """The sub-agent's."""
     calls: int = 1
+    within: str | None = None
+    """The run of a sub-agent that has answered, and holds calls that are still under way."""
 
 
 class CallState(Struct):

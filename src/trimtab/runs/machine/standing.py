@@ -64,6 +64,13 @@ class Standing(Struct, frozen=True):
     due_at: float | None
     tokens: int | None
     cost: Decimal | None
+    under_way: int
+    """How many of the deferred calls a conversation has gone on without. These outlast their runs."""
+
+    @property
+    def owes_results(self) -> bool:
+        """Whether a finished run still has a call under way, or one whose result is yet to be posted."""
+        return self.under_way > 0 or self.due_at is not None
 
     @property
     def blocked(self) -> bool:
@@ -78,14 +85,10 @@ def summary(state: State) -> Summary:
     if state.waits or state.under_way:
         waits = tuple([Wait(wait.kind, wait.due_at, wait.run, calls) for wait, calls in state.waits.items()])
         count = sum(state.waits.values()) + len(state.under_way)
-        timed = [
-            *(() if state.end else waits),
-            *(later := [Wait("under_way", c.expires_at) for c in state.under_way.values()]),
-        ]
-        waits, due_at = (
-            (*waits, *later),
-            min([wait.due_at for wait in timed if wait.due_at is not None], default=None),
-        )
+        later = [Wait("under_way", call.expires_at, within=call.child) for call in state.under_way.values()]
+        timed = later if state.end else [*waits, *later]
+        due_at = min([wait.due_at for wait in timed if wait.due_at is not None], default=None)
+        waits += tuple(later)
     phase: Literal["open", "suspended", "finished"] = "finished" if state.end else "suspended"
     if state.batch is not None and not state.closed:
         waits = (Wait("batch"),)
@@ -120,29 +123,36 @@ def _is_held_up(state: State) -> bool:
 
 def _must_withdraw(state: State) -> bool:
     """Whether a call began to wait just after a message came, and so has yet to give way to it."""
-    kinds = ("question", "deferred") if state.created.conversation else ("question",)
-    return state.is_steered and any(wait.kind in kinds for wait in state.waits)
+    return bool(state.steering) and any(wait.kind in ("question", "deferred") for wait in state.waits)
 
 
 def standing(own: Summary, children: Mapping[str, Standing], now: float, driven: bool) -> Standing:
     """`children` holds the standing of each sub-agent's run that `own.waits` names, if it is stored yet."""
-    needs: dict[Need, int] = {}
-    due_at, tokens, cost = own.due_at, own.tokens, own.cost
+    needs: list[tuple[Need, int]] = []
+    times, tokens, cost, under_way = [own.due_at], own.tokens, own.cost, 0
     is_closed = own.outcome is not None and own.outcome != "failed"
     for wait in own.waits:
-        if need := need_of(wait, is_closed, now, driven):
-            needs[need] = needs.get(need, 0) + wait.calls
-        if wait.run is None:
+        child = children.get(wait.run or wait.within or "")
+        if wait.within is None and (need := need_of(wait, is_closed, now, driven)):
+            needs.append((need, wait.calls))
+            under_way += wait.kind == "under_way"
+        if wait.run is not None and own.phase != "finished":
+            times.append(child.due_at if child and child.blocked else now)
+        if child is None:
             continue
-        if (child := children.get(wait.run)) is not None:
+        under_way += child.under_way
+        times.append(child.due_at if child.status == "finished" else None)
+        needs += [
+            (need, count) for need, count in child.needs.items() if need == "uncertain" or not is_closed
+        ]
+        needs += [("deferred", child.under_way)] if is_closed and child.under_way else []
+        if wait.run is not None:  # The cost of one that has answered is already in its parent's.
             tokens, cost = plus(tokens, child.tokens), plus(cost, child.cost)
-            for need, count in child.needs.items():
-                if need == "uncertain" or not is_closed:
-                    needs[need] = needs.get(need, 0) + count
-        child_due = child.due_at if child and child.blocked else now
-        if own.phase != "finished" and child_due is not None:
-            due_at = child_due if due_at is None else min(due_at, child_due)
+    counts: dict[Need, int] = {}
+    for need, count in needs:
+        counts[need] = counts.get(need, 0) + count
+    due_at = min([at for at in times if at is not None], default=None)
     status: Status = "working" if driven else "unattended"
     if own.phase == "finished" or (own.phase == "suspended" and (due_at is None or due_at > now)):
         status = own.phase
-    return Standing(status, own.outcome, needs, due_at, tokens, cost)
+    return Standing(status, own.outcome, counts, due_at, tokens, cost, under_way)

@@ -6,7 +6,7 @@ through the phases in `phases.py`. The next model turn waits until every call is
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -34,7 +34,7 @@ from trimtab.runs.machine.view import View
 REOPENABLE = ("output_limited", "answer_invalid", "budget_exhausted")
 MESSAGE_IDS_KEPT = 10_000
 NOT_RUN = "Interrupted. This call did not run."
-_CHECKPOINT_VERSION = 1
+_CHECKPOINT_VERSION = 2
 """Raise this whenever `State` changes, or what a log folds to."""
 _CHECKPOINT_BYTES = 64_000
 _SET_ASIDE = Adjustment(
@@ -67,11 +67,11 @@ class State(Struct):
     waits: dict[Any, int] = {}
     call_count: int = 0
     under_way: dict[str, CallState] = {}
-    """Deferred calls that a conversation has gone on without."""
+    """Deferred calls that a conversation has gone on without, and sub-agents that ended with such calls."""
     inbox: tuple[log.Posted, ...] = ()
     """Messages that have not joined yet."""
-    is_steered: bool = False
-    """A message has come since the model was last asked, so none of that reply's calls may start."""
+    steering: tuple[log.Posted, ...] = ()
+    """Messages that have come since the model was last asked. With any, no call of that reply may start."""
     message_ids: dict[str, tuple[str, str]] = {}
     """For each id that a sender chose: the digest of its message, and the id of the run that took it."""
     tools_called: dict[str, None] = {}
@@ -170,6 +170,16 @@ def fold(events: Iterable[log.Event], before: State | None = None, *, plain: boo
     return state
 
 
+def finished_calls(events: Sequence[log.Event]) -> Iterator[tuple[int, CallState]]:
+    """Each call of a log that has its result, with the place in the log where that came."""
+    state = fold(events[:1], plain=True)
+    for at, event in enumerate(events[1:], 1):
+        turn = state.calls  # The state lets go of these with the turn's last result.
+        apply(state, event)
+        if type(event) is log.Finished:
+            yield at, turn[event.call]
+
+
 def checkpoint(state: State, now: float) -> list[log.Event]:
     """A checkpoint, if reading one would be much less than reading what has been said since the last."""
     if state.calls or state.unchecked_bytes < _CHECKPOINT_BYTES:
@@ -197,12 +207,19 @@ def admits(state: State, event: log.Event) -> bool:
         call = state.calls.get(event.call)
         if call is None or (call.phase, kind) not in TRANSITIONS:
             return False
-        if state.is_steered and kind in (log.Started, log.Asked, log.Approved) and call.child is None:
+        if state.steering and kind in (log.Started, log.Asked, log.Approved) and call.child is None:
             return False
         if type(event) is log.Finished and event.how == "expired" and call.phase != "pending":
             return False  # An approval got there first.
         return not state.closed or (call.phase in ("uncertain", "parked") and kind is not log.Requeued)
-    if kind in (log.Replied, log.AttemptFailed, log.Summarised, log.ClockStepped, log.Delivered):
+    if kind in (
+        log.Replied,
+        log.AttemptFailed,
+        log.Summarised,
+        log.ClockStepped,
+        log.Delivered,
+        log.Upgraded,
+    ):
         return True
     if state.calls and kind in (log.Asking, log.Joined, log.SetAside):
         return False  # An approval has overtaken the expiry that would have ended the turn.
@@ -212,8 +229,10 @@ def admits(state: State, event: log.Event) -> bool:
         return event.label == state.batch.label if state.batch else state.asking > 0 and not state.closed
     if kind is log.Reopened:
         return state.may_reopen
-    if kind is log.Superseded or kind is log.Posted:
-        return state.closed if kind is log.Superseded else not state.is_superseded
+    if kind is log.Superseded:
+        return state.closed
+    if type(event) is log.Posted:  # A sub-agent can hear of one message in two ways.
+        return not state.is_superseded and event.id not in state.message_ids
     # A message that has come must be answered, so it overtakes a request and an answer alike.
     if state.has_news and (kind is log.Asking or (type(event) is log.Ended and event.outcome in _ANSWERS)):
         return False
@@ -256,7 +275,7 @@ def _apply_to_view(state: State, event: log.Event) -> bool:
                     view.task = (*view.task[:2], view.said)
                     _say(state, posted.message)
             state.inbox = tuple([posted for posted in state.inbox if posted.mode == "queue"])
-            state.is_steered, state.proposed = False, None
+            state.steering, state.proposed = (), None
         case log.SetAside():
             if not state.is_plain:
                 view.set_aside(event.upto)
@@ -296,7 +315,8 @@ def _apply_other(state: State, event: log.Event) -> None:
             state.proposed = event
         case log.Posted():
             state.inbox += () if event.mode == "answer" else (event,)
-            state.is_steered |= event.mode == "steer" or (event.mode == "answer" and bool(state.calls))
+            if event.mode == "steer" or (event.mode == "answer" and state.calls):
+                state.steering += (event,)
             if event.digest is not None:
                 _remember_id(state, event.id, event.digest)
             if not state.closed:  # A message is a reason to try a failed run again.
@@ -346,6 +366,7 @@ _BY_ANYONE = frozenset(
         log.Provided,
         log.Posted,
         log.Delivered,
+        log.Upgraded,
     }
 )
 _DECIDED = ("rejected", "settled", "late", "provided", "withdrawn", "under_way")
@@ -448,7 +469,7 @@ def _apply_result(state: State, old: CallState, call: CallState, event: log.Fini
     if event.how == "recorded" and event.key is not None:
         state.recalled[event.key] = state.recalled.get(event.key, 0) + 1
     if event.how == "under_way":
-        state.under_way[call.id] = old
+        state.under_way[call.id] = old if old.child is None else replace(old, expires_at=None)
     if (line := effect_line(call)) is not None:
         state.view.add_effect(call.tool, line)
     if len(state.by_phase["done"]) < len(state.calls):
@@ -462,7 +483,8 @@ def _apply_result(state: State, old: CallState, call: CallState, event: log.Fini
         if view.add_result(result_message(each), config.result_bytes):
             _adjust(state, _SET_ASIDE)
     state.calls, state.by_phase["done"] = {}, {}
-    state.is_steered = state.is_steered and any(posted.mode == "steer" for posted in state.inbox)
+    if state.steering:  # An answer has joined as a result.
+        state.steering = tuple([posted for posted in state.steering if posted.mode == "steer"])
 
 
 NOT_KNOWN = "Interrupted. It is not known whether this call took effect, so do not repeat it."

@@ -61,7 +61,7 @@ def next_step(state: State, limits: Limits, spent: log.Ended | None, draining: b
             return Append([log.Joined(now)])
         return Leave() if draining else Sleep(state.not_before) if state.not_before > now else AskModel()
 
-    if state.is_steered and (withdrawn := calls.on_message(state, now)):
+    if state.steering and (withdrawn := calls.on_message(state, now)):
         return Append(withdrawn)
     running, later = state.by_phase["running"], None
     if end is None and not draining and len(running) < limits.parallel_tools:

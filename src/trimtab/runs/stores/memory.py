@@ -206,7 +206,11 @@ class MemoryStore:
                 if (
                     root.run.agent in agents
                     and not root.epoch
-                    and (root is entry or root.summary.phase == "suspended")
+                    and (
+                        root is entry
+                        or root.summary.phase == "suspended"
+                        or entry.summary.phase == "finished"
+                    )
                 ):
                     found[root.run.id] = root.info()
         return sorted(found.values(), key=lambda info: (info.due_at == 0, info.due_at or 0))[

@@ -241,6 +241,9 @@ class Store(Protocol):
     ) -> Sequence[RunInfo]:
         """Runs of these agents that have no driver, and are due or have a sub-agent that is.
 
+        An open sub-agent counts only while the run is suspended. One that has ended is due for a result
+        that it left under way, which always counts.
+
         They come most urgent first, and about `limit` for each agent. `submitted` asks only for those that
         were handed to workers, where the store keeps that.
         """

@@ -260,11 +260,13 @@ def due_sql(
     infos = select_infos(status_sql("false"))
     parts = [
         f"""{infos} WHERE id IN (
-            WITH RECURSIVE up(id) AS (
-                SELECT parent FROM trimtab_runs WHERE parent IS NOT NULL AND due_at <= {now} AND {free}
-                UNION SELECT r.parent FROM trimtab_runs r JOIN up ON r.id = up.id WHERE r.parent IS NOT NULL)
-            SELECT id FROM up)
-        AND coalesce(parent, '') = '' AND phase = 'suspended'
+            WITH RECURSIVE up(id, has_ended) AS (
+                SELECT parent, phase = 'finished' FROM trimtab_runs
+                WHERE parent IS NOT NULL AND due_at <= {now} AND {free}
+                UNION SELECT r.parent, has_ended FROM trimtab_runs r JOIN up ON r.id = up.id
+                WHERE r.parent IS NOT NULL)
+            SELECT up.id FROM up JOIN trimtab_runs r ON r.id = up.id WHERE has_ended OR r.phase = 'suspended')
+        AND coalesce(parent, '') = ''
         AND agent IN ({", ".join(map(mark.format, values))}) AND {free} {also}"""
     ]
     for when in (f"due_at > 0 AND due_at <= {now}", "due_at = 0"):
