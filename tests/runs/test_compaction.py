@@ -95,3 +95,21 @@ def test_a_long_chat_is_compacted_and_a_new_process_sends_the_same_bytes(tmp_pat
         assert max(map(len, model.sent)) < 25_000 and len(agent.conversation("c").messages) == 300
         sent.append(model.sent)
     assert sent[0] == sent[1]
+
+
+@pytest.mark.parametrize(
+    ("compact", "say", "fullest"),
+    [(True, "", 0.5), (tt.Compact(at=90_000), "", 0.7), (True, "words " * 1200, 0.75)],
+    ids=["results", "at", "prose"],
+)
+def test_in_a_large_window_results_go_early_and_nothing_else_does(compact, say, fullest):
+    job = Job(70, 128_000, result="r" * 6000, say=say)
+    limits = tt.Limits(max_turns=99)
+    run = job.model.agent("openai-chat:gpt-4o-mini", tools=[job.tool], compact=compact, limits=limits).run(
+        TASK
+    )
+    # This mock counts no tokens, so the estimate is one for every five bytes.
+    assert run.answer == "done" and max(map(len, job.model.sent)) / 5 / 128_000 == pytest.approx(
+        fullest, abs=0.03
+    )
+    assert job.model.results()[-1] == "r" * 6000

@@ -118,10 +118,10 @@ class Asker:
 
     def _next_edit(self, ceiling: int | None, now: float) -> log.SetAside | Summarise | None:
         state, targets = self._journal.state, self._call.setup.targets
-        limit = compaction.limit_for(
-            self._agent.compact, targets[min(state.retry.target, len(targets) - 1)], ceiling
-        )
-        return None if limit is None else compaction.next_edit(state.view, limit, self._overhead, now)
+        compact, target = self._agent.compact, targets[min(state.retry.target, len(targets) - 1)]
+        if compact is None or (limit := compaction.limit_for(compact, target, ceiling)) is None:
+            return None
+        return compaction.next_edit(state.view, limit, compact.at is None, self._overhead, now)
 
     def enlist(self, now: float) -> bool:
         """Put the announced request in a batch. False if it is to be sent now, as a summary's always is."""

@@ -13,8 +13,9 @@ READER = "read_set_aside"
 """The tool that reads back what was set aside."""
 SUMMARY = -1
 """The number of a summary, which is no message of the transcript."""
-WORTH_SETTING_ASIDE = 600
+_WORTH_SETTING_ASIDE = 600
 _STUB_LENGTH = 200
+_STUB_SIZE = 330  # With its note.
 _MEDIA_SIZE = 5000  # About the text that costs as many tokens as an image.
 _EFFECTS_KEPT = 500
 
@@ -45,6 +46,8 @@ class View(Struct):
     """What of the newest messages may be why the model would not take them."""
     is_transcript: bool = True
     """Whether these are still just the run's own messages, unchanged."""
+    spare: int = 0
+    """How much of `size` would be freed if every result were set aside."""
 
     def copy(self) -> View:
         return replace(
@@ -59,7 +62,8 @@ class View(Struct):
         self.messages.append(message)
         self.numbers.append(self.said)
         self.said += 1
-        self.size += size_of(message)
+        self.size += (size := size_of(message))
+        self.spare += spare_of(message, size)
         if len(message.parts) > 1 or message.role != "assistant":
             self.held += sum([len(file.data or b"") for file in _files(message)])
 
@@ -116,7 +120,7 @@ class View(Struct):
 
     def set_aside(self, upto: int) -> None:
         for at, message in enumerate(self.messages[:upto]):
-            if message.role == "tool" and size_of(message) > WORTH_SETTING_ASIDE:
+            if spare_of(message, size_of(message)):
                 parts = [
                     _stub(part, self.numbers[at]) if type(part) is ToolResult else part
                     for part in message.parts
@@ -136,7 +140,8 @@ class View(Struct):
 
     def _edited(self, offers_reader: bool) -> None:
         self.messages = [_unsigned(message) for message in self.messages]
-        before, self.size = self.size, sum(map(size_of, self.messages))
+        sizes = list(map(size_of, self.messages))
+        before, self.size, self.spare = self.size, sum(sizes), sum(map(spare_of, self.messages, sizes))
         count, then = self.counted
         # Scaled, so that text which the provider found dense is still taken to be.
         self.counted = (count * self.size // max(then, before, 1), self.size) if count else (0, 0)
@@ -156,6 +161,11 @@ def size_of(message: Message) -> int:
         elif type(part) is Attachment:
             size += _file_size(part)
     return size
+
+
+def spare_of(message: Message, size: int) -> int:
+    """The bytes that setting this message aside would free."""
+    return size - _STUB_SIZE if size > _WORTH_SETTING_ASIDE and message.role == "tool" else 0
 
 
 def _bytes(text: str) -> int:
