@@ -12,7 +12,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice, repeat
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from trimtab.client.setup import checked_system
 from trimtab.core.errors import ConfigurationError
 from trimtab.core.messages import Message, as_messages
 from trimtab.runs.agent import Agent, parts
+from trimtab.runs.machine import log
 from trimtab.runs.map.driving import Map
 from trimtab.runs.map.items import Items, is_in_batch, stored_runs
 from trimtab.runs.map.money import Estimate, Estimator
@@ -43,9 +44,6 @@ class _Try(NamedTuple):
     round: int
     number: int
     outcome: str | None
-
-    def name(self, key: str) -> str:
-        return key + (f"~{self.number}" if self.number else "") + (f".{self.round}" if self.round else "")
 
 
 def _digest(data: bytes, length: int) -> str:
@@ -72,7 +70,9 @@ def job_id(client: Client, models: Sequence[str], given: options.Options) -> str
     return "map-" + _digest(msgspec.json.encode(question), 12)
 
 
-def _answered_in(tries: Sequence[_Try]) -> int | None:
+@lru_cache
+def _answered_in(tries: tuple[_Try, ...]) -> int | None:
+    """The latest round that has an answer."""
     return max((each.round for each in tries if each.outcome == "completed"), default=None)
 
 
@@ -103,6 +103,11 @@ class MapJob:
         )
         self._batch = given["batch"]
         self.cap = self._map.cap
+        self.read_together = 1 if given["attach"] else 50
+        """How many runs to ask `runs` for at once.
+
+        A log holds its prompt's attachments, which can be large.
+        """
         self._tries: dict[str, tuple[_Try, ...]] = {key: () for key in keys if key}
         self._look()
         is_under_way = self.half_renewed or any(id.endswith(f".{self._newest}") for id in self.in_batches)
@@ -119,10 +124,13 @@ class MapJob:
                 *parts(self._agent), [*(self._costs[each] for each in rounds), *unknown], self.in_batches
             )
 
-    def run(self, key: str) -> Run[Any] | None:
-        """The prompt's run, if that has finished."""
-        last = self._last(key)
-        return self._agent.load(f"{self._id}/{last.name(key)}") if last.outcome else None
+    def runs(self, keys: Iterable[str]) -> dict[str, Run[Any]]:
+        """The runs of those prompts that have finished, read with one query."""
+        (agent, env), found = parts(self._agent), {}
+        ids = {self._run_id(key, last): key for key in keys if (last := self._last(key)).outcome}
+        for id, records in env.store.read_many(list(ids)).items() if ids else ():
+            found[ids[id]] = Run._alone(env.store, id, log.decode(id, records), agent)
+        return found
 
     def batch_advice(self) -> str:
         """What to do about the rows that are in batches. An uncertain batch comes first."""
@@ -132,31 +140,32 @@ class MapJob:
     def estimate(self, prompters: Iterable[Prompter]) -> Estimate:
         estimator, done, in_batches = Estimator(*parts(self._agent), self._batch), 0, 0
         for key, prompter in self._distinct(prompters):
-            if f"{self._id}/{self._last(key).name(key)}" in self.in_batches:
+            if self._run_id(key, self._last(key)) in self.in_batches:
                 in_batches += 1
             elif not self._is_answered(key):
                 estimator.add_left(as_messages(prompter()))
-            elif (done := done + 1) <= _SAMPLES and (run := self.run(key)):
+            elif (done := done + 1) <= _SAMPLES and (run := self.runs([key]).get(key)):
                 estimator.add_done(as_messages(prompter()), run.usage)
         return estimator.result(done, in_batches)
 
     def ask(self, prompters: Iterable[Prompter], progress: bool | None) -> None:
         """Ask for what is missing.
 
-        `run` then has what was answered, also if an exception stopped the work.
+        `runs` then has what was answered, also if an exception stopped the work.
         """
         spent, unpriced = sum(self._costs.values()), self._unpriced.total()
-        left = ((key, each) for key, each in self._distinct(prompters) if not self._is_answered(key))
         start = MapProgress(len(self._tries), sum(map(self._is_answered, self._tries)))
-        try:
-            with self._map.tally.showing(progress, start):
-                self._map.drive(self._lots(left))
-        finally:
-            self._look()
+        if start.done < start.total:
+            left = ((key, each) for key, each in self._distinct(prompters) if not self._is_answered(key))
+            try:
+                with self._map.tally.showing(progress, start):
+                    self._map.drive(self._lots(left))
+            finally:
+                self._look()
         if self._unpriced.total() == unpriced:
             self.cost = sum(self._costs.values(), Decimal(0)) - spent
         replaced = (
-            f"{self._id}/{each.name(key)}"
+            self._run_id(key, each)
             for key, tries in self._tries.items()
             for each in tries
             if each.outcome and each.round < (_answered_in(tries) or 0)
@@ -169,7 +178,7 @@ class MapJob:
         while (self.in_batches or not (self.cap and self.cap.is_reached)) and (
             lot := dict(islice(left, _LOT))
         ):
-            keys = {f"{self._id}/{self._next(key).name(key)}": key for key in lot}
+            keys = {self._run_id(key, self._next(key)): key for key in lot}
             yield Items(self._id, keys, partial(_unchanged, lot))
 
     def _distinct(self, prompters: Iterable[Prompter]) -> Iterator[tuple[str, Prompter]]:
@@ -181,11 +190,22 @@ class MapJob:
                 yield key, prompter
                 wanted = next(firsts, None)
 
+    def _run_id(self, key: str, at: _Try) -> str:
+        return (
+            f"{self._id}/{key}"
+            + (f"~{at.number}" if at.number else "")
+            + (f".{at.round}" if at.round else "")
+        )
+
     def _last(self, key: str) -> _Try:
         """The latest try in the round that is to answer this prompt."""
-        tries = self._tries[key]
-        round = next(each for each in (self._fresh, _answered_in(tries), self._newest) if each is not None)
-        return next((each for each in reversed(tries) if each.round == round), _Try(round, 0, None))
+        tries, round = self._tries[key], self._fresh
+        if round is None and (round := _answered_in(tries)) is None:
+            round = self._newest
+        for each in reversed(tries):
+            if each.round == round:
+                return each
+        return _Try(round, 0, None)
 
     def _next(self, key: str) -> _Try:
         # `map` would take a refusal or an invalid answer as final. These runs have no effects to repeat.

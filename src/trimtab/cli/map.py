@@ -132,9 +132,7 @@ def map(file: str, **given: Any) -> Exit:
     save(rows := answered())
     if not given["quiet"]:
         output.note(_summary(rows, job), dim=True)
-    for line, why, id in rows.first_failures:
-        place = {"json": "Item", "xlsx": "Row", "parquet": "Row"}.get(table.format, "Line")
-        output.note(f"{place} {line}: {output.one_line(why, 300)} (run {id})", fg="red")
+    rows.show_failures()
     if rows.missing and job.in_batches:
         waiting = output.count(len(job.in_batches), "prompt")
         output.note(f"{waiting} in batches, such as this one. {message(job.batch_advice())}", fg="yellow")
@@ -168,10 +166,12 @@ class _Asking:
 
     def key(self, row: Row) -> str | None:
         """None where there is nothing to ask about, as a model would make an answer up."""
-        return key_of(self.prompt(row)) if any(self._values(row).values()) else None
+        return key_of(self._filled(row, values)) if any((values := self._values(row)).values()) else None
 
     def prompt(self, row: Row) -> str | Message:
-        values = self._values(row)
+        return self._filled(row, self._values(row))
+
+    def _filled(self, row: Row, values: dict[str, str]) -> str | Message:
         if not self._files:
             return self._text.fill(values)
         names = [

@@ -165,14 +165,15 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, cut: bool = F
     """With `cut`, the last column is shortened to fit a terminal."""
     cells = [[one_line(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)][:-1]
-    room = None
-    if cut and on_terminal():
+    is_shown, room = on_terminal(), None
+    if cut and is_shown:
         room = max(os.get_terminal_size(_stdout().fileno()).columns - sum(widths) - 2 * len(widths), 20)
     for number, row in enumerate(cells):
-        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=False)]
-        padded.append(one_line(row[-1], room))
-        shown = [_styled(_stdout(), cell, **_cell_style(cell, number == 0)) for cell in padded]
-        _put(_stdout(), "  ".join(shown).rstrip() + "\n")
+        padded = [*map(str.ljust, row, widths), row[-1] if room is None else one_line(row[-1], room)]
+        if is_shown:
+            padded = [_styled(_stdout(), cell, **_cell_style(cell, number == 0)) for cell in padded]
+        _stdout().write("  ".join(padded).rstrip() + "\n")
+    _stdout().flush()
 
 
 def _cell_style(cell: str, is_header: bool) -> dict[str, Any]:

@@ -7,11 +7,11 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from tempfile import SpooledTemporaryFile
+from typing import Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from trimtab.cli import files, output, sheets, tables
 from trimtab.cli.answers import MapJob
@@ -19,11 +19,12 @@ from trimtab.cli.errors import message
 from trimtab.cli.tables import Cell, Format, Table
 from trimtab.core.errors import ConfigurationError, MissingExtraError
 from trimtab.runs.map.results import STATS, answer_fields, answer_or_error, answer_values, stats
+from trimtab.runs.run import Run
 
 BINARY = ("xlsx", "parquet")
 _FAILURES_SHOWN = 5
-_SKIPPED = "skipped: the template's columns are empty"
-_NOT_REACHED = "stopped: the command ended before this row was answered"
+_RESULTS_KEPT = 2000
+_SPOOL_BYTES = 16 << 20
 
 
 def _library(format: Format) -> Any:
@@ -72,57 +73,76 @@ def answers_in(path: str, to: Format, table: Table, error: str = "error") -> flo
     return sum(not tables.text_of(row.cells[at]) for row in found.rows())
 
 
-class _Result(NamedTuple):
+class _Result(Struct, array_like=True):
     answer: Any
     error: str | None
     run_id: str | None = None
     stats: Sequence[Any] = (None,) * len(STATS)
 
 
+_SKIPPED = _Result(None, "skipped: the template's columns are empty")
+_NOT_REACHED = _Result(None, "stopped: the command ended before this row was answered")
+
+
 class AnsweredRows:
-    """A table's rows with their answers, which are read from the store for each pass over them."""
+    """A table's rows with their answers.
+
+    The columns, and the file to write, are known only once every answer has been seen. So the answers are
+    read from the store once, into a temporary file, and are written out from there.
+    """
 
     def __init__(self, table: Table, job: MapJob, to: Format, with_stats: bool) -> None:
         self._table, self._job, self._to, self._with_stats = table, job, to, with_stats
-        self._result = lru_cache(2000)(self._read)
+        self._spool = SpooledTemporaryFile(_SPOOL_BYTES)
         self.count = self.missing = self.failed = 0
-        self.first_failures: list[tuple[int, str, str]] = []
-        """The line, the reason and the run."""
-        answers = self._counted()
+        self._failures: dict[int, _Result] = {}
+        """The first few, by their place among the rows."""
+        for at, result in enumerate(self._read()):
+            self._spool.write(msgspec.json.encode(result) + b"\n")
+            self.count += result.error is None
+            self.missing += result.error is not None and result is not _SKIPPED
+            if result.error is not None and result.run_id:
+                self.failed += 1
+                if self.failed <= _FAILURES_SHOWN:
+                    self._failures[at] = result
+        answers = (each.answer for each in self._results() if each.error is None)
         self._fields = answer_fields(job.schema, answers)
-        for _ in answers:
-            pass
         self._names = [*(self._fields or ["answer"]), "error", *(STATS if with_stats else ())]
         self._added = sheets.distinct(self._names, table.columns)
 
-    def _read(self, key: str | None) -> _Result:
-        if key is None or (run := self._job.run(key)) is None:
-            return _Result(None, _SKIPPED if key is None else _NOT_REACHED)
+    def _read(self) -> Iterator[_Result]:
+        job, known = self._job, dict[str, _Result]()
+        for at in range(0, len(job.keys), job.read_together):
+            keys = job.keys[at : at + job.read_together]
+            if len(known) > _RESULTS_KEPT:
+                known.clear()
+            for key, run in job.runs({key for key in keys if key and key not in known}).items():
+                known[key] = self._result_of(run)
+            yield from (known.get(key, _NOT_REACHED) if key else _SKIPPED for key in keys)
+
+    def _result_of(self, run: Run[Any]) -> _Result:
         answer, error = answer_or_error(run)
         why = error and output.one_line(message(error))
         return _Result(answer, why, run.id, stats(run) if self._with_stats else ())
 
-    def _counted(self) -> Iterator[Any]:
-        """The answers. Reading them all sets the counts."""
-        for row, key in zip(self._table.rows(), self._job.keys, strict=True):
-            answer, error, run_id, _ = self._result(key)
-            if error is None:
-                self.count += 1
-                yield answer
-            elif key is not None:
-                self.missing += 1
-                self.failed += run_id is not None
-                if run_id and self.failed <= _FAILURES_SHOWN:
-                    self.first_failures.append((row.line, error, run_id))
+    def _results(self) -> Iterator[_Result]:
+        self._spool.seek(0)
+        return map(msgspec.json.Decoder(_Result).decode, self._spool)
+
+    def show_failures(self) -> None:
+        place = {"json": "Item", "xlsx": "Row", "parquet": "Row"}.get(self._table.format, "Line")
+        for at, row in enumerate(self._table.head(max(self._failures, default=-1) + 1).rows()):
+            if failed := self._failures.get(at):
+                why = output.one_line(failed.error or "", 300)
+                output.note(f"{place} {row.line}: {why} (run {failed.run_id})", fg="red")
 
     def _cells(self) -> Iterator[list[Cell]]:
         seen = set()
-        for key in self._job.keys:
-            answer, error, run_id, spent = self._result(key)
-            values = [*answer_values(answer, self._fields), error]
+        for key, result in zip(self._job.keys, self._results(), strict=True):
+            values = [*answer_values(result.answer, self._fields), result.error]
             if self._with_stats:
                 # Rows with one prompt share one run. It counts once, so that the columns add up.
-                values += [spent[0], 0, 0, 0.0, 0.0] if run_id and key in seen else spent
+                values += [result.stats[0], 0, 0, 0.0, 0.0] if result.run_id and key in seen else result.stats
                 seen.add(key)
             yield [
                 each if each is None or isinstance(each, str) else Raw(msgspec.json.encode(each))

@@ -157,6 +157,8 @@ def write(file: BinaryIO, table: Table, added: Sequence[str], answers: Iterable[
 
     def made(cell: Cell, line: int) -> Any:
         if isinstance(cell, _Shown):
+            if cell.format == "General" and isinstance(cell.value, int | float):
+                return cell.value  # The library is far quicker with a plain value than with a cell.
             kept = WriteOnlyCell(page, cell.value)
             kept.number_format = cell.format
             return kept
@@ -170,9 +172,11 @@ def write(file: BinaryIO, table: Table, added: Sequence[str], answers: Iterable[
                 and len(Decimal(text).as_tuple().digits) <= 15
             ):
                 return float(text)
-        written = WriteOnlyCell(page, _storable(text, line))
-        written.data_type = "s"  # Left to itself, the library makes a formula of text that begins with =.
-        return written if text else None
+        if not (text := _storable(text, line)).startswith(("=", "#")):
+            return text or None
+        written = WriteOnlyCell(page, text)
+        written.data_type = "s"  # Left to itself, the library makes a formula of =A1, and an error of #N/A.
+        return written
 
     rows = ((row.line, [*row.cells, *cells]) for row, cells in zip(table.rows(), answers, strict=True))
     try:
