@@ -25,6 +25,7 @@ from trimtab.client.setup import checked_system
 from trimtab.core.errors import ConfigurationError
 from trimtab.core.messages import Message, as_messages
 from trimtab.runs.agent import Agent, parts
+from trimtab.runs.identity import checked_labels
 from trimtab.runs.machine import log
 from trimtab.runs.map.driving import Map
 from trimtab.runs.map.items import Items, is_in_batch, stored_runs
@@ -61,12 +62,15 @@ def job_id(client: Client, models: Sequence[str], given: options.Options) -> str
     """A digest of the question, less the prompt. Stored answers are found by it, so it must never change.
 
     The cap, timeout, tier and fallbacks are left out: people change those to get the missing answers.
+    Labels count, since a run has one owner: no other may be given its answer, or lose it when it is deleted.
     """
     settings = options.settings(given)
     first = preparer_of(client).targets(models, settings, for_run=False)[0]
     intent = replace(first.intent, timeout=None, max_output_tokens=None, service_tier=None)
     target = (first.name, client.router.lm_for(first.provider).base_url, intent)
-    question = ([target], checked_system(settings.get("system")), given["schema"])
+    question = [[target], checked_system(settings.get("system")), given["schema"]]
+    if labels := given.get("labels"):
+        question.append(sorted(checked_labels(labels).items()))
     return "map-" + _digest(msgspec.json.encode(question), 12)
 
 
@@ -94,14 +98,14 @@ class MapJob:
         self.keys, self.schema = keys, self._agent.answer_schema
         self._id = job_id(client, models, given | {"schema": self.schema})
         self._map = Map(
-            *parts(self._agent),
+            *parts(self._agent, labels=given["labels"]),
             given["concurrency"],
             given["max_cost"],
             batch=given["batch"],
             wait=not given["no_wait"],
             resend=given["resend"],
         )
-        self._batch = given["batch"]
+        self._batch, self._labels = given["batch"], given["labels"]
         self.cap = self._map.cap
         self.read_together = 1 if given["attach"] else 50
         """How many runs to ask `runs` for at once.
@@ -179,7 +183,7 @@ class MapJob:
             lot := dict(islice(left, _LOT))
         ):
             keys = {self._run_id(key, self._next(key)): key for key in lot}
-            yield Items(self._id, keys, partial(_unchanged, lot))
+            yield Items(self._id, keys, partial(_unchanged, lot), self._labels)
 
     def _distinct(self, prompters: Iterable[Prompter]) -> Iterator[tuple[str, Prompter]]:
         """The first row of each prompt. `_tries` is in that order, so no set of those seen is needed."""

@@ -67,6 +67,7 @@ from trimtab.runs.store import RunStore
 @click.option("--no-wait", is_flag=True, help="Leave once batches are sent. The same command fetches them.")
 @click.option("--resend", is_flag=True, help="Pay again for a batch that cannot be found.")
 @click.option("--stats", is_flag=True, help="Add each row's model, tokens, cost and seconds.")
+@options.labels("Say whose answers these are. Other labels get answers of their own.")
 @options.request
 @options.store
 @options.quiet
