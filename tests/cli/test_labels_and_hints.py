@@ -1,10 +1,12 @@
 """A map's answers belong to their labels, and a printed next step is one that can be taken."""
 
+import re
+import shlex
 from pathlib import Path
 
 import pytest
 
-from tests.support.command import trimtab
+from tests.support.command import answering, last_text, trimtab
 
 MAP = ("map", "in.csv", "{text}")
 
@@ -31,3 +33,64 @@ def test_a_maps_runs_are_labelled_and_no_owner_gets_anothers_answers(server):
 def test_a_label_that_cannot_be_stored_is_refused_before_anything_is_asked(server, more):
     assert "200" in trimtab(*MAP, "--label", "tenant=" + "x" * 201, *more, code=2).err
     assert not server.requests
+
+
+SHOP = """
+import trimtab as tt
+
+@tt.tool(approval=True)
+def refund(order: str) -> str:
+    "Pay an order back."
+    return "paid"
+
+payer = tt.Agent("groq:mock", name="payer", tools=[refund])
+desk: tt.Agent[str] = tt.Agent("groq:mock", name="desk", tools=[payer])
+open("imported", "w").close()
+"""
+
+
+@pytest.fixture
+def shop(server):
+    def handler(request):
+        if request.json["messages"][-1]["role"] == "tool":
+            return answering(request, text=last_text(request))
+        name = request.json["tools"][0]["function"]["name"]
+        return answering(request, calls=[("call_1", name, {"task" if name == "payer" else "order": "A1"})])
+
+    server.handler = handler
+    Path("my shop.py").write_text(SHOP)
+    Path("broken.py").write_text("payer desk (")
+
+
+def resume_command(done):
+    return shlex.split(re.search(r"trimtab (runs resume .*)", done.out + done.err)[1])
+
+
+def test_a_decision_names_the_agents_file_without_running_it(shop):
+    trimtab("run", "my shop.py:payer", "Refund", "--id", "7", code=3)
+    Path("imported").unlink()
+    assert resume_command(trimtab("runs", "show", "7"))[2:] == ["my shop.py:payer", "7"]
+    command = resume_command(trimtab("runs", "approve", "7", "c1"))
+    assert not Path("imported").exists() and trimtab(*command).out == "paid"
+
+
+def test_a_sub_agents_run_goes_on_through_its_parent(shop):
+    trimtab("run", "my shop.py:desk", "Refund", "--id", "7", code=3)
+    (child,) = trimtab("runs", "list", "--parent", "7", "--json").json()
+    command = resume_command(trimtab("runs", "approve", child["id"], "c1"))
+    assert command[2:] == ["my shop.py:desk", "7"] and trimtab(*command).out == "paid"
+
+
+def test_if_two_files_could_be_meant_the_hint_gives_only_the_agents_name(shop):
+    trimtab("run", "my shop.py:payer", "Refund", "--id", "7", code=3)
+    Path("old.py").write_text(SHOP)
+    done = trimtab("runs", "approve", "7", "c1")
+    assert resume_command(done)[2] == "MODULE:AGENT" and "the agent 'payer'" in done.err
+
+
+@pytest.mark.parametrize("command", [MAP, ("chat", "--id", "talk")])
+def test_a_run_that_has_no_module_goes_on_by_the_command_that_made_it(server, command):
+    server.handler = lambda request: (400, {}, b'{"error": {"message": "Bad"}}')
+    trimtab(*command, stdin="Hi\n", code=1)
+    shown = trimtab("runs", "show", trimtab("runs", "list", "--json").json()[0]["id"]).out
+    assert f"`trimtab {command[0]}` command again" in shown and "MODULE:AGENT" not in shown

@@ -1,11 +1,15 @@
 """Importing the user's code that a command names as `module:name` or `path/to/file.py:name`."""
 
+import ast
 import importlib
 import os
 import sys
 import traceback
+from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+from warnings import catch_warnings
 
 from trimtab.cli.errors import message
 from trimtab.core.errors import ConfigurationError
@@ -16,6 +20,23 @@ def load_type(spec: str) -> Any:
     if (found := getattr(import_module(where), name, None)) is None:
         raise ConfigurationError(f"{where} has no class {name!r}. Write it as file.py:Class.")
     return found
+
+
+def spec_of(agent: str) -> str | None:
+    """`file.py:variable`, if just one file in this folder makes an agent of this name. No code is run."""
+    found = []
+    for path in Path().glob("*.py"):
+        with suppress(OSError, SyntaxError, ValueError, RecursionError), catch_warnings(action="ignore"):
+            source = path.read_bytes() if path.is_file() else b""
+            for node in ast.parse(source).body if agent.encode() in source else ():
+                match node:
+                    case ast.Assign([ast.Name(name)], ast.Call() as call) | ast.AnnAssign(
+                        ast.Name(name), _, ast.Call() as call
+                    ):
+                        is_named = f"name={agent!r}" in map(ast.unparse, call.keywords)
+                        if is_named and ast.unparse(call.func).endswith("Agent"):
+                            found.append(f"{path}:{name}")
+    return found[0] if len(found) == 1 else None
 
 
 def split_name(spec: str) -> tuple[str, str]:

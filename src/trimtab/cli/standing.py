@@ -9,9 +9,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from trimtab.cli import output
+from trimtab.cli import modules, output
 from trimtab.cli.errors import Exit, message
 from trimtab.core.errors import TrimtabError
+from trimtab.runs.definition import UNNAMED
+from trimtab.runs.journal import lineage
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.policy import Call
 from trimtab.runs.machine.standing import Need
@@ -20,6 +22,7 @@ from trimtab.runs.run import Run, stored_answer
 from trimtab.runs.store import RunStore
 from trimtab.schema.jsontext import InvalidValue, parse
 
+_ANY_AGENT = "MODULE:AGENT"
 _EXITS = {"completed": Exit.DONE} | dict.fromkeys(
     ("answer_invalid", "refused", "output_limited"), Exit.NO_ANSWER
 )
@@ -98,10 +101,9 @@ def show_next(
         if any(
             id == call.id and state.config and state.config.redacts for id, state, _ in open_calls(run, need)
         ):
-            flags = f"{flags} --agent {shlex.quote(spec or 'MODULE:AGENT')}".lstrip()
+            flags = f"{flags} --agent {shlex.quote(spec or _spec(_root(run, store)))}".lstrip()
         return command(store, verb, run.id, call.id, *values, flags=flags)
 
-    resume = resume or command(store, "resume", spec or "MODULE:AGENT", run.id)
     if run.error:
         say(message(run.error), fg="red")
     for call in run.uncertain:
@@ -131,7 +133,7 @@ def show_next(
         # The model's choices stay out of the command, since shells differ in how they quote.
         say(f"  {with_result('provide', 'deferred', call, 'ANSWER' if call.id in asked else 'VALUE')}")
     if run.outcome == "failed":
-        say(f"Fix the cause, then: {resume}")
+        say(f"Fix the cause, then: {resume or _how_to_resume(run, store, spec)}")
     elif run.status == "suspended" and run._state.batch:
         say(message(run.explain()))
     elif run.status in ("suspended", "unattended"):
@@ -139,7 +141,30 @@ def show_next(
         when = (
             "To go on" if run.status == "unattended" else "Then, or after that time" if is_timed else "Then"
         )
-        say(f"{when}: {resume}")
+        say(f"{when}: {resume or _how_to_resume(run, store, spec)}")
+
+
+def _root(run: Run[Any], store: RunStore) -> Run[Any]:
+    """A sub-agent's run is driven through its first ancestor."""
+    return store.load(lineage(store.backend, run.id)[-1]) if run._state.created.parent else run
+
+
+def _spec(run: Run[Any]) -> str:
+    """A log has its agent's name, but not where that is defined."""
+    return (run.agent != UNNAMED and modules.spec_of(run.agent)) or _ANY_AGENT
+
+
+def _how_to_resume(run: Run[Any], store: RunStore, spec: str | None) -> str:
+    run = _root(run, store)
+    if (spec := spec or _spec(run)) == _ANY_AGENT:
+        # These two commands make their agent themselves, so it is in no module.
+        if run.agent == "map" and run.id.startswith("map-"):
+            return "run its `trimtab map` command again."
+        if run.agent == "chat" and run.conversation:
+            return f"run its `trimtab chat` command again, with --id {shlex.quote(run.conversation)}"
+    line = command(store, "resume", spec, run.id)
+    whose = "the run's agent" if run.agent == UNNAMED else f"the agent {run.agent!r}"
+    return f"{line}\n{spec} is where {whose} is defined, as in shop.py:agent." if spec == _ANY_AGENT else line
 
 
 def json_value(text: str, what: str) -> Any:
