@@ -200,5 +200,5 @@ def _checked(texts: str | Iterable[str]) -> list[str]:
             raise ConfigurationError(
                 f"The text at index {index} is {what}. Leave it out, or give it some text."
             )
-        checked.append(well_formed(str.__str__(text)))
+        checked.append(well_formed(text))
     return checked

@@ -90,7 +90,7 @@ def checked_system(system: object) -> str | None:
     if system is None:
         return None
     if isinstance(system, str):
-        return well_formed(str.__str__(system))
+        return well_formed(system)
     raise ConfigurationError(f"system must be a string, not a {type(system).__name__}.")
 
 

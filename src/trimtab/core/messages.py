@@ -25,10 +25,11 @@ class Text(_Part, frozen=True, tag="text"):
     text: str
 
     def __post_init__(self) -> None:
+        if type(self.text) is str and self.text.isascii():
+            return
         if not isinstance(self.text, str):
             raise TypeError(f"A message's text must be a str, not {type(self.text).__name__}.")
-        if not self.text.isascii():
-            force_setattr(self, "text", well_formed(self.text))
+        force_setattr(self, "text", well_formed(self.text))
 
 
 class Reasoning(_Part, frozen=True, tag="reasoning"):

@@ -10,10 +10,15 @@ BLANK = (
 
 
 def well_formed(text: str) -> str:
-    """Replace lone surrogates, which UTF-8 cannot encode and providers refuse, with U+FFFD."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    """A plain `str` with U+FFFD for each lone surrogate, which UTF-8 cannot encode and providers refuse."""
+    if type(text) is not str:
+        text = str.__str__(text)  # The JSON encoder takes no subclass.
+    try:
+        if not text.isascii():
+            text.encode("utf-16")  # The quickest way to find a surrogate.
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
 
 
 def well_formed_json(value: Any) -> Any:
