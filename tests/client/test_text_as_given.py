@@ -1,4 +1,4 @@
-"""Text reaches the provider as it was given, whichever way a message is built and however often it is sent."""
+"""Text reaches the provider as it was given, however its message was built."""
 
 import pytest
 
@@ -23,3 +23,12 @@ def test_a_subclass_of_str_is_sent_as_its_text(model, text):
 
     assert body(model, Marked(text)) == body(model, text)
     assert body(model, talk(Marked(text))) == body(model, talk(text))
+
+
+@pytest.mark.parametrize("model", MODELS.values())
+@pytest.mark.parametrize("text", ["", " \n", "<the text>", '"%b"\\\n', "\x00\u2028", "漢" * 5000])
+def test_a_turn_of_one_text_is_written_as_any_other(model, text):
+    def talk(*parts):
+        return [tt.Message.user("Hi"), tt.Message("assistant", parts), tt.Message.user("So?")]
+
+    assert body(model, talk(tt.Text(text))) == body(model, talk(tt.Text(text), tt.Text("")))

@@ -24,7 +24,7 @@ from trimtab.client.setup import Setup, Target
 from trimtab.core import spans
 from trimtab.core.events import StreamEvent
 from trimtab.core.lm import Endpoint
-from trimtab.core.messages import Message, lift_system
+from trimtab.core.messages import Message, Origin, are_plain, lift_system
 from trimtab.core.model_errors import ContextOverflowError, ModelError
 from trimtab.core.process import warn
 from trimtab.core.request import Deadlines, HiddenHeaders
@@ -67,6 +67,38 @@ class ClientOptions(Struct, frozen=True):
     """The adjustments that have been logged. None logs none."""
 
 
+class Body(Struct, frozen=True):
+    """A conversation in the form that one model is sent."""
+
+    given: Sequence[Message]
+    messages: Sequence[Message]
+    """The same, fitted to the model."""
+    adjustments: tuple[Adjustment, ...]
+    content: bytes
+
+
+class Binding(Struct, frozen=True, eq=False):
+    """All of a request but its messages, worked out for one target."""
+
+    fitted: Fitted
+    endpoint: Endpoint
+    deadlines: Deadlines
+    """The default ones."""
+    origin: Origin
+    """That of the model's own replies, if they hold no provider data."""
+
+    def body(self, given: Sequence[Message], last: Body | None) -> Body:
+        """Fit and encode these messages. If they only add a turn to `last`, only that turn is worked on."""
+        fitted, extend = self.fitted, self.endpoint.extend
+        if last and extend and (turn := given[len(last.given) :]):
+            if given[: len(last.given)] == last.given and fitted.takes_as_it_is(turn):
+                messages = given if last.messages is last.given else [*last.messages, *turn]
+                return Body(given, messages, last.adjustments, extend(turn, last.content))
+        needs_nothing = not fitted.capabilities.cuts_prompt and are_plain(given, self.origin)
+        messages, adjustments = (given, ()) if needs_nothing else fitted.fit_messages(given)
+        return Body(given, messages, adjustments, self.endpoint.encode(messages))
+
+
 class ModelCall(Struct, frozen=True, eq=False):
     """A `Setup` that is ready to send: it builds each attempt, and says what follows one.
 
@@ -80,7 +112,7 @@ class ModelCall(Struct, frozen=True, eq=False):
     answer: TypeCodec | None
     # Fitting is the costly half, so it is cached apart from a system prompt that may change on each call.
     _fits: dict[Hashable, Fitted]
-    _endpoints: dict[Hashable, tuple[Fitted, Endpoint, Deadlines]]
+    _endpoints: dict[Hashable, Binding]
     timeout: float | None = None
     """The caller's limit in seconds, over all attempts."""
     headers: HiddenHeaders | None = None
@@ -106,7 +138,7 @@ class ModelCall(Struct, frozen=True, eq=False):
     ) -> Attempt:
         """Build the next request, with no I/O. `unforced` leaves out a `tool_choice` that forces a call.
 
-        If the messages are those of the `last` attempt and one turn more, only that turn is worked on.
+        With the `last` attempt of a growing conversation, the work does not grow with it.
         """
         targets = self.setup.targets
         if retry.target >= len(targets):  # A run was resumed with a shorter list of models.
@@ -117,27 +149,23 @@ class ModelCall(Struct, frozen=True, eq=False):
         if messages and messages[0].role == "system":
             system, turns = lift_system(system, messages)
         key = (retry.target, fallback, unforced, stream, system)
-        fitted, endpoint, deadlines = self._endpoints.get(key) or remember(
-            self._endpoints, key, self._bind(*key), _FITS_KEPT
-        )
+        bound = self._endpoints.get(key) or remember(self._endpoints, key, self._bind(*key), _FITS_KEPT)
+        fitted, endpoint = bound.fitted, bound.endpoint
         try:
-            extended = last and last.endpoint is endpoint and last.extended(turns)
-            sendable, translated = (turns, ()) if extended else fitted.fit_messages(turns)
+            body = bound.body(turns, last.body if last and last.endpoint is endpoint else None)
         except ContextOverflowError as error:
             if (moved := next_model(error, retry, targets)) is None:
                 raise
             return self.attempt(messages, moved, stream=stream, unforced=unforced)
-        adjustments = fitted.adjustments + translated
+        adjustments = fitted.adjustments + body.adjustments
         if adjustments or retry.adjustments:
             self._refuse_if_strict(target, adjustments)
             adjustments = retry.adjustments + adjustments
             self._warn_once(target, adjustments)
-        plan = Plan(
-            self.routes[retry.target][1], endpoint.url, extended or endpoint.encode(sendable), adjustments
-        )
+        plan = Plan(self.routes[retry.target][1], endpoint.url, body.content, adjustments)
         # The default limits never cut a caller's timeout short.
-        deadlines = self.options.deadlines or (Deadlines(self.timeout) if self.timeout else deadlines)
-        return Attempt(self, target, fitted, endpoint, retry, sendable, plan, stream, deadlines)
+        deadlines = self.options.deadlines or (Deadlines(self.timeout) if self.timeout else bound.deadlines)
+        return Attempt(self, target, fitted, endpoint, retry, body, plan, stream, deadlines)
 
     def judge(
         self, attempt: Attempt, patience: Patience, *, remaining: float, shown: bool = False
@@ -162,7 +190,7 @@ class ModelCall(Struct, frozen=True, eq=False):
 
     def _bind(
         self, index: int, fallback: Fallback, unforced: bool, stream: bool, system: str | None
-    ) -> tuple[Fitted, Endpoint, Deadlines]:
+    ) -> Binding:
         target, lm = self.setup.targets[index], self.routes[index][0]
         if (fitted := self._fits.get(key := (index, fallback, unforced))) is None:
             forces = target.intent.tool_choice not in (None, "auto", "none")
@@ -177,8 +205,12 @@ class ModelCall(Struct, frozen=True, eq=False):
             )
             remember(self._fits, key, fitted, _FITS_KEPT)
         request = replace(fitted.with_system(system), headers=self.headers)
-        deadlines = default_deadlines(lm.provider.dialect, request)
-        return replace(fitted, request=request), lm.bind(request, stream=stream), deadlines
+        return Binding(
+            replace(fitted, request=request),
+            lm.bind(request, stream=stream),
+            default_deadlines(lm.provider.dialect, request),
+            Origin(fitted.row.name, request.model, fitted.row.dialect),
+        )
 
     def _refuse_if_strict(self, target: Target, adjustments: Sequence[Adjustment]) -> None:
         if self.options.strict and (changes := "; ".join([str(a) for a in adjustments if is_deviation(a)])):
@@ -212,7 +244,7 @@ class Attempt(Struct, eq=False):
     fitted: Fitted
     endpoint: Endpoint
     retry: RetryState
-    messages: Sequence[Message]
+    body: Body
     plan: Plan
     stream: bool
     deadlines: Deadlines
@@ -238,16 +270,6 @@ class Attempt(Struct, eq=False):
         """
         return self.call.timeout or self.deadlines.whole_call * len(self.call.routes)
 
-    def extended(self, messages: Sequence[Message]) -> bytes | None:
-        """The body for messages that only add a turn to this attempt's. None if it is not that simple."""
-        turn, extend = messages[len(self.messages) :], self.endpoint.extend
-        is_added = turn and messages[: len(self.messages)] == self.messages
-        return (
-            extend(turn, self.plan.content)
-            if extend and is_added and self.fitted.takes_as_it_is(turn)
-            else None
-        )
-
     def begin(self, timeout: float, awaits: bool, parent_span: spans.Span | None = None) -> None:
         """Start the clock. Unless `awaits`, `read` and `close` block and never suspend."""
         limits = self.deadlines
@@ -257,7 +279,7 @@ class Attempt(Struct, eq=False):
         )
         self._awaits, self._began = awaits, monotonic()
         if spans.tracer is not None:
-            request = replace(self.fitted.request, messages=self.messages)
+            request = replace(self.fitted.request, messages=self.body.messages)
             self._span = spans.tracer.model(self.plan, request, parent_span)
 
     async def read(self) -> Sequence[StreamEvent] | None:
@@ -303,7 +325,7 @@ class Attempt(Struct, eq=False):
         """Take the whole reply, however it came."""
         response = self._priced(response)
         if self.fitted.capabilities.cuts_prompt:
-            check_overflow(response, self.fitted.capabilities, self.messages)
+            check_overflow(response, self.fitted.capabilities, self.body.messages)
         self.result = response
         self._end(response, None)
         return response

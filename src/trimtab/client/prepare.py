@@ -80,10 +80,7 @@ class Preparer:
             headers = settings.pop("headers", None)
             system = checked_system(settings.pop("system", None))
             timeout = checked_timeout(settings.pop("timeout", None))
-            tools = [
-                tool if type(tool) is FunctionTool else getattr(tool, "__trimtab_tool__", tool)
-                for tool in checked_tools(settings.pop("tools", None))
-            ]
+            tools = checked_tools(settings.pop("tools", None))
         key: Hashable | None
         try:
             key = (
@@ -98,7 +95,7 @@ class Preparer:
         except _NO_KEY:
             call = key = None
         if call is None or changes != self._metadata.changes or time.time() >= fresh_until:
-            tools, provider_tools = split_tools(tools)
+            tools, provider_tools = split_tools([_declared(tool) for tool in tools])
             targets = self.targets(models, {**settings, "tools": provider_tools}, for_run=for_run)
             lms = [self._router.lm_for(target.provider).for_model(target.model) for target in targets]
             for lm in lms if need_key else ():
@@ -186,15 +183,18 @@ def _model_key(model: str) -> Hashable:
     return model if type(model) is str else (str.__str__(model), getattr(model, "provider", None))
 
 
-def _tools_key(tools: Sequence[Any]) -> Hashable:
-    # The key holds the functions themselves, so their ids cannot pass to others while it lives.
-    kinds = tuple(map(type, tools))
-    declared = kinds.count(FunctionTool)
-    if declared == len(tools):
+def _declared(tool: object) -> Any:
+    """An agent's `Tool` stands for its schema."""
+    return getattr(tool, "__trimtab_tool__", tool)
+
+
+def _tools_key(tools: Sequence[Any]) -> Any:
+    if {*map(type, tools)} == {FunctionTool}:
         return _fingerprint(tools)
-    if declared:
-        tools = [_fingerprint(tool) if type(tool) is FunctionTool else tool for tool in tools]
-    return kinds, tuple(tools)
+    # The key holds the functions themselves, so their ids cannot pass to others while it lives.
+    return tuple(
+        [_fingerprint(t) if type(t) is FunctionTool else (type(t), t) for t in map(_declared, tools)]
+    )
 
 
 def _answer_key(answer: object) -> Hashable:

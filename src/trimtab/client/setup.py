@@ -105,16 +105,16 @@ def checked_timeout(timeout: object) -> float | None:
 def checked_tools(tools: object) -> Sequence[Any]:
     if tools is None:
         return ()
-    if isinstance(tools, str | Mapping) or not isinstance(tools, Collection):
+    if type(tools) is not list and (isinstance(tools, str | Mapping) or not isinstance(tools, Collection)):
         raise ConfigurationError(f"tools must be a list, not a {type(tools).__name__}. Write tools=[...].")
-    for tool in tools:
-        if isinstance(tool, type) and issubclass(tool, ProviderTool):
-            raise ConfigurationError(f"tools holds the class {tool.__name__}. Write {tool.__name__}().")
     return list(tools)
 
 
 def split_tools(tools: Sequence[Any]) -> tuple[list[Any], list[ProviderTool]]:
     """The tools that the program runs, and those that the provider runs."""
+    for tool in tools:
+        if isinstance(tool, type) and issubclass(tool, ProviderTool):
+            raise ConfigurationError(f"tools holds the class {tool.__name__}. Write {tool.__name__}().")
     ours = [tool for tool in tools if not isinstance(tool, ProviderTool)]
     return ours, [tool for tool in tools if isinstance(tool, ProviderTool)]
 

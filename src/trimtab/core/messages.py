@@ -219,6 +219,15 @@ def as_messages(prompt: Prompt) -> Sequence[Message]:
     )
 
 
+def are_plain(messages: Sequence[Message], own: Origin) -> bool:
+    """Whether each is one text, by no model or by the one with this origin. Any model takes such messages."""
+    for message in messages:
+        parts, origin = message.parts, message.origin
+        if len(parts) != 1 or type(parts[0]) is not Text or (origin is not None and origin != own):
+            return False
+    return True
+
+
 def lift_system(system: str | None, messages: Sequence[Message]) -> tuple[str | None, Sequence[Message]]:
     """`system` with the opening system messages added to it, and the messages after those."""
     texts = [system]

@@ -38,6 +38,7 @@ _PARTS_BY_ROLE: dict[str, set[type]] = {
     "tool": {ToolResult},
 }
 _NO_TURN = Message("assistant", ())
+_MARK = Text("<the text>")
 _encode = msgspec.json.Encoder().encode
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -63,6 +64,11 @@ class Codec(ABC):
         fields = self._with_extra(present(self.fields()))
         opening = dump({**fields, self.history_field: []}).removesuffix(b"]}")
         self._head = opening + _items(self.preamble())
+        # Most messages are one text, and differ in nothing else. These are the bytes before and after it.
+        self._frames = {
+            role: _items(self._message(Message(role, (_MARK,)))).split(_encode(_MARK.text))
+            for role in ("user", "assistant")
+        }
 
     @classmethod
     def long_call_seconds(cls, request: Request) -> float | None:
@@ -118,7 +124,7 @@ class Codec(ABC):
                 if message.role == "tool":
                     results += message.parts
                     continue
-                piece = message.__dict__[key] = _items(self._message(message))
+                piece = message.__dict__[key] = self._piece(message)
             if results:
                 pieces.append(self._answers(turn, results))
                 results = []
@@ -132,6 +138,14 @@ class Codec(ABC):
         # Every piece ends in a comma, so that the body is built by one join, with no other copy.
         pieces[-1:] = memoryview(pieces[-1])[:-1], b"]}"
         return b"".join(pieces)
+
+    def _piece(self, message: Message) -> bytes:
+        parts, origin, frame = message.parts, message.origin, self._frames.get(message.role)
+        if frame and len(parts) == 1 and (origin is None or origin.data is None):
+            # Each dialect has its own rule for a blank text.
+            if type(part := parts[0]) is Text and part.text and not part.text.isspace():
+                return _encode(part.text).join(frame)
+        return _items(self._message(message))
 
     def _message(self, message: Message) -> list[Json]:
         role = message.role
