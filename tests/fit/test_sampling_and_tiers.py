@@ -12,7 +12,7 @@ from tests.support.fitting import made_up
 from tests.support.wire import sdk_faults
 from trimtab.core.quirks import SAMPLING
 from trimtab.core.request import Settings
-from trimtab.fit.profile import OperationSettings
+from trimtab.fit.intent import OperationSettings
 
 ALL = {
     "top_k": 7,

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.schemas import json_values
-from trimtab.schema.partial import PartialJson
+from trimtab.schema.jsontext import PartialJson
 
 
 def is_start_of(part, whole):

@@ -14,7 +14,7 @@ from tests.support.corpus import CORPUS, needs_corpus
 from tests.support.schemas import fitting, records, types
 from trimtab import FunctionTool, InvalidValue
 from trimtab.schema.derive import declared
-from trimtab.schema.projection import Projection, Unprojectable, needs_wrapper, project, unwrap, wrap
+from trimtab.schema.projection import Projection, project, unwrap, wrap
 from trimtab.schema.values import TypeCodec
 
 CLOSED = ["openai", "anthropic", "strict_all_required"]
@@ -111,7 +111,7 @@ def test_stripped_constraint_is_recorded_described_and_checked_locally():
 def test_free_form_value_is_never_closed_or_left_out(annotation, required):
     schema = holding(TypeCodec(annotation).schema, required=required)
     for subset in CLOSED:
-        assert project(schema, subset).reason.startswith("x")
+        assert project(schema, subset).startswith("x")
     assert isinstance(project(schema, "gemini"), Projection)
     assert project(schema, "any").schema == schema
 
@@ -162,21 +162,22 @@ def test_schema_past_a_providers_size_is_not_sent():
     deep = {"type": "string"}
     for _ in range(11):
         deep = holding(deep)
-    assert "11 levels" in project(deep, "openai").reason
+    assert "11 levels" in project(deep, "openai")
     wide = {"type": "object", "properties": {f"p{index}": {"type": "string"} for index in range(25)}}
-    assert "25 optional" in project(wide, "anthropic").reason
+    assert "25 optional" in project(wide, "anthropic")
     doubling = {
         f"d{n}": {"properties": dict.fromkeys("ab", {"$ref": f"#/$defs/d{n + 1}"})} for n in range(40)
     }
     schema = holding({"$ref": "#/$defs/d0"}, **{"$defs": {**doubling, "d40": {"type": "string"}}})
-    assert "over 10000 parts" in project(schema, "gemini").reason
+    assert "over 10000 parts" in project(schema, "gemini")
 
 
 @pytest.mark.parametrize(
     ("annotation", "needed"), [(Query, False), (list[Query], True), (Query | None, True)]
 )
 def test_only_a_plain_object_goes_unwrapped(annotation, needed):
-    assert needs_wrapper(TypeCodec(annotation).schema) is needed
+    schema = TypeCodec(annotation).schema
+    assert (wrap(schema) is not schema) is needed
 
 
 def test_wrapping_keeps_references_pointing_at_the_same_schemas():
@@ -221,6 +222,6 @@ def test_recorded_schemas_are_taken_or_refused_as_providers_did():
                 assert isinstance(project(schema, provider), Projection), name
                 accepted += 1
         elif strict and provider == "anthropic" and "Too many strict tools" not in response["body"]:
-            assert isinstance(project(schema, provider), Unprojectable), name
+            assert isinstance(project(schema, provider), str), name
             refused += 1
     assert accepted > 50 and refused > 5

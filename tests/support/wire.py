@@ -9,7 +9,7 @@ from functools import cache
 import typing_extensions
 
 from trimtab import PROVIDERS, Message, Request
-from trimtab.fit.history import fit_history
+from trimtab.fit.history import Recipient, fit_history
 from trimtab.wire import codec
 
 ROWS = {"chat": "openai-chat", "responses": "openai", "messages": "anthropic", "gemini": "gemini"}
@@ -27,8 +27,7 @@ def bind(name, model="m", stream=False, **fields):
 
 
 def fitted(name, messages, model="m"):
-    row = row_of(name)
-    return fit_history(messages, provider=row.name, model=model, dialect=row.dialect, quirks=row.quirks)
+    return fit_history(messages, Recipient(row_of(name), model))
 
 
 def body_of(name, messages=None, model="m", **fields):

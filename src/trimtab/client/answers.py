@@ -148,7 +148,7 @@ class FormingAnswer:
     """A typed answer while it streams: its partial values, text that is held back, and a stall."""
 
     def __init__(self, fitted: Fitted, answer: TypeCodec | None) -> None:
-        from trimtab.schema.partial import PartialJson
+        from trimtab.schema.jsontext import PartialJson
 
         self.stalled = False
         self._fitted = fitted

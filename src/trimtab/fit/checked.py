@@ -1,17 +1,21 @@
-"""Turns what a user typed into structs, with errors that name the key and its likely spelling."""
+"""Catches slips in the settings, profiles and overrides that a user typed, so that none is ignored."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
-from trimtab.core.hints import did_you_mean
+from trimtab.core.errors import ConfigurationError
+from trimtab.core.hints import did_you_mean, nearest
+from trimtab.providers.registry import PROVIDERS
+from trimtab.routing.resolve import likely_provider
 
 T = TypeVar("T")
 
 
 def checked(data: Any, cls: type[T], path: str = "") -> T:
-    """Raises ValueError, also for the unknown keys that a stored struct must tolerate."""
+    """`data` as a `cls`. Raises ValueError, also for the unknown keys that a stored struct must tolerate."""
     _check_names(data, cls, path)
     try:
         return msgspec.convert(data, cls)
@@ -50,3 +54,53 @@ def _check_names(data: Any, annotation: Any, path: str) -> None:
                 advice = "A name with a dot needs quotes." if is_split else suggestion(str(key), fields)
                 raise ValueError(f"Unknown key {key!r}{place}. {advice}")
             _check_names(value, fields[key], f"{path}.{key}".lstrip("."))
+
+
+def check_model_names(names: Collection[str], provider: str, model: str, where: str) -> None:
+    """Raise if no name is this model's, and one is plainly meant to be.
+
+    No name is wrong by itself: `openai/gpt-oss-120b` is a whole model id at Groq. It shows only beside a
+    call.
+    """
+    exact = f"{provider}:{model}"
+    if exact in names or model in names:
+        return
+    for name in names:
+        if _is_meant_for(name, provider, model):
+            raise ConfigurationError(
+                f"{name!r} in {where} does not match {exact}. Write {exact!r}. If it is meant for another "
+                "model, put that model's provider and a colon before its exact id."
+            )
+
+
+def _is_meant_for(name: str, provider: str, model: str) -> bool:
+    if "*" in name:
+        from fnmatch import fnmatchcase
+
+        return fnmatchcase(model, name) or fnmatchcase(f"{provider}:{model}", name)
+    name, wanted = name.strip().lower(), model.lower()
+    if name.rstrip(":/") in (provider, wanted):
+        return True
+    head, tail = [*map(str.strip, re.split("[:/]", name, maxsplit=1)), ""][:2]
+    if tail != wanted:
+        return False
+    head = head.replace("_", "-")
+    if head == provider:
+        return True
+    # A user's own row is often named after the provider that it copies, as in openai-eu.
+    return head not in PROVIDERS and provider not in head and likely_provider(head, PROVIDERS) == provider
+
+
+def check_provider_names(names: Collection[str], present: Collection[str]) -> None:
+    """Raise for a `[providers]` section that misspells one of `present`: a call's provider and its hosts."""
+    for name in names:
+        lowered = name.lower()
+        if lowered in present or lowered in PROVIDERS:
+            continue
+        # A longer name may be a variant, such as another model's deepinfra/turbo.
+        others = [each for each in present if each not in lowered and "/" not in each]
+        exact = lowered.strip().replace("_", "-").partition(":")[0]
+        if meant := exact if exact in present else nearest(lowered, others, 0.82):
+            raise ConfigurationError(
+                f"[providers.{name}] in the profile is no provider or host. Did you mean {meant!r}?"
+            )

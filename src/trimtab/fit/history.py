@@ -13,15 +13,39 @@ from typing import NoReturn
 from msgspec import Struct
 from msgspec.structs import replace
 
-from trimtab.core.messages import Dialect, Message, Origin, Part, Reasoning, Text, ToolCall, ToolResult
+from trimtab.core.messages import Message, Part, Reasoning, Text, ToolCall, ToolResult
 from trimtab.core.model_errors import ModelError
-from trimtab.core.quirks import Quirks
 from trimtab.core.response import Adjustment
+from trimtab.providers.registry import Provider
 from trimtab.wire.replay import unseal
 
 _ID_GRAMMAR = {"portable": r"[a-zA-Z0-9_-]{1,40}", "nine_characters": r"[a-zA-Z0-9]{9}"}
 _SNAPSHOT = r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d{4}|\d{3})$"
 _ALIAS = r"(-0|-latest|:latest|:nitro|:floor|:exacto|:online)$"
+
+
+class Recipient:
+    """The model that a conversation goes to.
+
+    Without `keeps_reasoning`, its own reasoning is like another's.
+    """
+
+    def __init__(self, row: Provider, model: str, keeps_reasoning: bool = True) -> None:
+        self.row, self.model, self.keeps_reasoning = row, model, keeps_reasoning
+        self.key = sys.intern(
+            f"history {row.dialect} {row.name} {model} {row.quirks.call_ids} {keeps_reasoning}"
+        )
+        """Under which a message keeps its note for this recipient."""
+
+    def wrote(self, turn: Message) -> bool:
+        """A signature holds for one provider's model: even Vertex and the Gemini API refuse each other's."""
+        origin = turn.origin
+        return (
+            origin is not None
+            and (origin.provider, origin.dialect) == (self.row.name, self.row.dialect)
+            and same_model(origin.model, self.model)
+            and (self.keeps_reasoning or Reasoning not in map(type, turn.parts))
+        )
 
 
 class _Note(Struct, frozen=True, eq=False):
@@ -41,21 +65,16 @@ _PLAIN = _Note()
 
 
 def fit_history(
-    messages: Sequence[Message],
-    *,
-    provider: str,
-    model: str,
-    dialect: Dialect,
-    quirks: Quirks,
-    keep_reasoning: bool = True,
+    messages: Sequence[Message], to: Recipient
 ) -> tuple[Sequence[Message], tuple[Adjustment, ...]]:
-    """Without `keep_reasoning`, the model's own turns that hold reasoning are treated like another's."""
-    key = sys.intern(f"history {dialect} {provider} {model} {quirks.call_ids} {keep_reasoning}")
-    target = Origin(provider, model, dialect)
-    notes = [m.__dict__.get(key) or _note(m, key, target, quirks, keep_reasoning) for m in messages]
+    """The very same sequence, if it can go as it stands.
+
+    Raises `ModelError` if calls and results do not pair.
+    """
+    notes = [message.__dict__.get(to.key) or _note(message, to) for message in messages]
     if notes.count(_PLAIN) == len(notes) or _check(notes):
         return messages, ()
-    return _translate(messages, notes, f"{provider}:{model}")
+    return _translate(messages, notes, f"{to.row.name}:{to.model}")
 
 
 def same_model(a: str, b: str) -> bool:
@@ -66,36 +85,25 @@ def same_model(a: str, b: str) -> bool:
     return a == b or re.sub(_SNAPSHOT, "", a) == b or a == re.sub(_SNAPSHOT, "", b)
 
 
-def _note(message: Message, key: str, target: Origin, quirks: Quirks, keep_reasoning: bool) -> _Note:
-    parts = message.parts
+def _note(message: Message, to: Recipient) -> _Note:
+    parts, note = message.parts, _PLAIN
     if message.role == "tool":
         note = _Note(results=[part.call_id for part in parts if type(part) is ToolResult])
-    elif message.role != "assistant" or (
-        message.origin is None and len(parts) == 1 and type(parts[0]) is Text
-    ):
-        note = _PLAIN
-    else:
-        note = _note_on_turn(message, target, quirks, keep_reasoning)
-    message.__dict__[key] = note
+    elif message.role == "assistant" and (message.origin or len(parts) != 1 or type(parts[0]) is not Text):
+        note = _note_on_turn(message, to)
+    message.__dict__[to.key] = note
     return note
 
 
-def _note_on_turn(turn: Message, target: Origin, quirks: Quirks, keep_reasoning: bool) -> _Note:
+def _note_on_turn(turn: Message, to: Recipient) -> _Note:
     calls = [call.id for call in turn.tool_calls]
     if not all(calls) or len(set(calls)) < len(calls):
         _refuse(f"The tool calls of one turn have the ids {calls}. Give each an id of its own.")
-    sealed = unseal(turn)
-    origin = turn.origin
-    # A signature holds for one provider's model: even Vertex and the Gemini API refuse each other's.
-    if (
-        origin is not None
-        and (origin.provider, origin.dialect) == (target.provider, target.dialect)
-        and same_model(origin.model, target.model)
-        and (keep_reasoning or Reasoning not in map(type, turn.parts))
-    ):
+    sealed, origin, form = unseal(turn), turn.origin, to.row.quirks.call_ids
+    if to.wrote(turn):
         return _Note(calls, keeps_ids=True) if calls else _PLAIN
-    keeps_ids = quirks.call_ids == "unsent"
-    valid_ids = keeps_ids or all(re.fullmatch(_ID_GRAMMAR[quirks.call_ids], id) for id in calls)
+    keeps_ids = form == "unsent"
+    valid_ids = keeps_ids or all(re.fullmatch(_ID_GRAMMAR[form], id) for id in calls)
     portable = tuple([part for part in turn.parts if isinstance(part, Text | ToolCall)])
     if origin is None and len(portable) == len(turn.parts):
         return _Note(calls, [], keeps_ids, valid_ids)

@@ -8,48 +8,40 @@ from msgspec.structs import replace
 from trimtab.core.quirks import SAMPLING
 from trimtab.core.request import Grammar
 from trimtab.fit.capabilities import TOOL_CHOICES, Host, ModelCapabilities
-from trimtab.fit.checked import suggestion
+from trimtab.fit.checked import check_provider_names, suggestion
 from trimtab.fit.draft import Draft
-from trimtab.fit.names import check_provider_names
-from trimtab.fit.profile import ProviderOrder
+from trimtab.fit.intent import ProviderOrder
 
 _GRAMMAR_PARAMETERS: dict[Grammar, str] = {"schema": "structured_outputs", "json": "response_format"}
 
-# These address the gateway and not the model, so no model lists them.
-_GATEWAY_FIELDS = frozenset(
-    "cache_control debug image_config max_tokens max_completion_tokens metadata modalities models plugins "
-    "preset prompt_cache_key provider route service_tier session_id stream_options tools trace transforms "
-    "usage user".split()
-)
 
-
-def route(draft: Draft, ignored: Sequence[str], has_tools: bool, reach: int) -> tuple[list[str], list[str]]:
+def route(draft: Draft, reach: int) -> tuple[list[str], list[str]]:
     """Write the routing object for the first `reach` pins, and narrow the draft's capabilities to them.
 
     Returns the pins that are sent, and those that are held back.
     """
     wanted, hosts = draft.intent.providers or ProviderOrder(), draft.capabilities.hosts
-    check_provider_names(draft.intent.provider_rules, {draft.row.name}.union(*map(_names, hosts)))
+    asked, provider = list(wanted.order or ()), draft.row.name
+    check_provider_names(draft.intent.provider_rules, {provider}.union(*map(_names, hosts)))
     if draft.quirks.metadata != "openrouter":
-        if any(pin.lower() != draft.row.name for pin in wanted.order or ()):
+        if any(pin.lower() != provider for pin in asked):
             raise draft.refuse(
-                f"cannot be pinned to {', '.join(wanted.order or ())}, as {draft.row.name} has no hosts to "
+                f"cannot be pinned to {', '.join(asked)}, as {provider} has no hosts to "
                 "choose among. In the profile, put `providers` under the models that it is meant for."
             )
-        _apply_rules(draft, [draft.row.name])
+        _apply_rules(draft, [provider])
         return [], []
 
-    for pin in wanted.order or ():
+    for pin in asked:
         if hosts and not _named(hosts, [pin]):
             choices = suggestion(pin, sorted({host.slug for host in hosts}))
             raise draft.refuse(f"has no host {pin!r}, which the profile pins. {choices}")
-    if wanted.order and not hosts:
-        draft.adjust("providers", None, list(wanted.order), "no list of hosts could be read to check the pin")
+    if asked and not hosts:
+        draft.adjust("providers", None, asked, "no list of hosts could be read to check the pin")
 
-    ignore = _slugs(hosts, ignored)
-    pins = _pins_after(_slugs(hosts, wanted.order or ()), ignore)
-    # The gateway itself passes over a host that has no tools.
-    able = [host for host in hosts if not (has_tools and "tools" in host.lacks)]
+    ignore = _slugs(hosts, draft.fallback.ignore_hosts)
+    pins = _pins_after(_slugs(hosts, asked), ignore)
+    able = _able(draft, bool(draft.tools))
     usable = [pin for pin in pins if not hosts or _named(able, [pin])]
     if pins and not usable and wanted.allow_fallbacks is False:
         raise draft.refuse(f"takes no tools at {', '.join(pins)}. Pin another host, or allow fallbacks.")
@@ -61,15 +53,14 @@ def route(draft: Draft, ignored: Sequence[str], has_tools: bool, reach: int) -> 
     routing: dict[str, Any] = {"order": order, "allow_fallbacks": fallbacks, "ignore": ignore}
     if routing := {key: value for key, value in routing.items() if value not in (None, [])}:
         draft.add_raw({"provider": routing})
-    if ignore or held:
-        reason = (
-            "an earlier host failed" if ignore else f"{held[0]} needs another request, sent if this fails"
-        )
-        draft.adjust("providers", list(wanted.order or ()), routing, reason)
+    if ignore:
+        draft.adjust("providers", asked, routing, "an earlier host failed")
+    elif held:
+        draft.adjust("providers", asked, routing, f"{held[0]} needs another request, sent if this fails")
 
     pinned = _named(able, order)
     _narrow(draft, pinned)
-    _apply_rules(draft, [draft.row.name, *order, *(name for host in pinned for name in _names(host))])
+    _apply_rules(draft, [provider, *order, *(name for host in pinned for name in _names(host))])
     return order, held
 
 
@@ -83,9 +74,7 @@ def note_ignorable(draft: Draft) -> None:
         sent.add("reasoning")
     if output := draft.fields.get("output"):
         sent.add(_GRAMMAR_PARAMETERS["json" if output.schema is None else "schema"])
-    # The gateway itself passes over a host that has no tools.
-    hosts = [host for host in draft.capabilities.hosts if not ("tools" in sent and "tools" in host.lacks)]
-    if lacking := [host for host in hosts if sent.intersection(host.lacks)]:
+    if lacking := [host for host in _able(draft, "tools" in sent) if sent.intersection(host.lacks)]:
         fields = sorted(sent & {name for host in lacking for name in host.lacks})
         reason = (
             f"these hosts would ignore some of them: {', '.join(sorted({host.slug for host in lacking}))}. "
@@ -99,16 +88,9 @@ def host_slug(name: str, capabilities: ModelCapabilities) -> str:
     return _slugs(capabilities.hosts, [name])[0]
 
 
-def listed_extra(draft: Draft) -> dict[str, Any]:
-    """The caller's raw fields, less those that a gateway would ignore in silence."""
-    listed = draft.capabilities.parameters
-    kept = {}
-    for name, value in (draft.intent.extra or {}).items():
-        if listed is None or name in listed or name in _GATEWAY_FIELDS:
-            kept[name] = value
-        else:
-            draft.adjust(f"extra.{name}", value, None, "it is not among the model's listed parameters")
-    return kept
+def _able(draft: Draft, has_tools: bool) -> list[Host]:
+    """The gateway itself passes over a host that cannot take a request's tools."""
+    return [host for host in draft.capabilities.hosts if not (has_tools and "tools" in host.lacks)]
 
 
 def _names(host: Host) -> set[str]:

@@ -53,7 +53,7 @@ def fit_media(
     """The messages with each file under its real type, and a note for each tool's file that cannot go."""
     files: list[_File] = []
     for message in messages:
-        if (found := message.__dict__.get("files")) is None:
+        if (found := message.__dict__.get("files")) is None:  # This spares a call for each message.
             found = files_of(message)
         files += found
     if not files:

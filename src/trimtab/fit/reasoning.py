@@ -6,7 +6,7 @@ from trimtab.core.request import Effort
 from trimtab.fit.capabilities import EFFORTS, Conflict, ModelCapabilities
 from trimtab.fit.draft import Draft
 
-BUDGETS: dict[Effort, int] = {
+_BUDGETS: dict[Effort, int] = {
     "minimal": 1024,
     "low": 2048,
     "medium": 8192,
@@ -18,20 +18,21 @@ BUDGETS: dict[Effort, int] = {
 
 _DEFAULT_CAP = 64_000
 _ROOM_TO_ANSWER = 8192
+_NO_BUDGETS = "the model takes a level, not a budget"
 
 Choice = Effort | int | bool | None
 """A level, a budget, True for a bare switch, or None for nothing sent."""
 
 
-def nearest(effort: Effort, levels: Sequence[Effort]) -> Effort:
+def _nearest(effort: Effort, levels: Sequence[Effort]) -> Effort:
     """Downward first, as more reasoning than was asked for costs more. `levels` is in rising order."""
     lower = [level for level in levels if EFFORTS.index(level) <= EFFORTS.index(effort)]
     return lower[-1] if lower else levels[0]
 
 
-def fit_reasoning(draft: Draft, *, has_tools: bool, forces_tool: bool, room: int | None) -> set[Conflict]:
-    """Write the reasoning fields and the output cap. Returns what this choice rules out."""
-    model = draft.capabilities
+def fit_reasoning(draft: Draft) -> None:
+    """Write the reasoning fields and the output cap, and note what this choice rules out."""
+    model, room = draft.capabilities, draft.fallback.output_room
     cap = _fit_cap(draft)
     # A cap in `extra` is the caller's too.
     given = (draft.intent.extra or {}).keys() & {"max_tokens", "max_completion_tokens", "max_output_tokens"}
@@ -44,40 +45,41 @@ def fit_reasoning(draft: Draft, *, has_tools: bool, forces_tool: bool, room: int
     can_stop = "off" in (model.efforts or ())
 
     conflicts = _conflicts(draft, choice)
-    if has_tools and "tools" in conflicts:
+    if draft.tools and "tools" in conflicts:
         if not can_stop:
             raise draft.refuse(
                 "takes no tools on this API while it reasons, and it cannot stop reasoning. "
                 "Call it through the provider's Responses API, as in openai:MODEL."
             )
         choice, reason = "off", "on this API the model takes tools only with reasoning off"
-    elif has_tools and "tools_if_asked" in conflicts and choice is not None:
+    elif draft.tools and "tools_if_asked" in conflicts and choice is not None:
         choice, reason = None, "on this API the model takes no level beside tools"
-    elif forces_tool and "forced_tool" in conflicts and choice is None and can_stop:
+    elif draft.forces_tool and "forced_tool" in conflicts and choice is None and can_stop:
         # The forced call was asked for, and the reasoning was not.
         choice, reason = "off", "the model can be made to call a tool only with reasoning off"
 
-    budget = choice if type(choice) is int else None
     _write(draft, choice)
     _record(draft, choice, reason)
     if cap is None and draft.quirks.needs_cap and "max_output_tokens" not in draft.unsupported:
-        cap = _required_cap(model.max_output_tokens, budget)
+        # As high as is known to be safe, since a low cap cuts answers.
+        needed = _ROOM_TO_ANSWER + (choice if type(choice) is int else 0)
+        cap = min(model.max_output_tokens or needed, max(_DEFAULT_CAP, needed))
     if cap_is_ours:
         if room is not None and (cap is None or room < cap):
             cap = room
             draft.adjust("max_output_tokens", None, cap, "the prompt leaves no room for a longer reply")
         draft.default_cap = cap
     _write_cap(draft, cap)
-    return _conflicts(draft, choice)
+    draft.conflicts = _conflicts(draft, choice)
 
 
-def show_reasoning(draft: Draft, *, refused: bool) -> None:
+def show_reasoning(draft: Draft) -> None:
     """A caller who asks for reasoning pays for it, and most providers return it without being asked."""
     fields = draft.capabilities.show_reasoning
     sent = draft.fields.get("reasoning") or draft.fields.get("reasoning_budget")
     if not fields or sent in (None, "off") or draft.intent.reasoning == "off":
         return
-    if refused:
+    if draft.fallback.hide_reasoning:
         draft.adjust("show_reasoning", True, None, "the provider refused to show the model's thoughts")
     else:
         draft.add_raw(fields)
@@ -119,31 +121,24 @@ def _choose(draft: Draft, cap: int | None) -> tuple[Choice, str]:
 
     efforts = EFFORTS if model.efforts is None else model.efforts
     levels = [level for level in EFFORTS[1:] if level in efforts]
-    budgets = _budgets(draft)
+    budgets = model.budgets or ((1, None) if draft.quirks.takes_budgets else None)
+    if model.budgets is False or "reasoning_budget" in draft.unsupported:
+        budgets = None
     if effort == "off":
         if "off" in efforts:
             return "off", "reasoning is off"
         least: Choice = levels[0] if levels else budgets[0] if budgets else None
         return least, "the model cannot stop reasoning"
     if budgets and (budget is not None or not levels):
-        return _choose_budget(draft, budget or BUDGETS[effort or "medium"], budgets, cap)
+        return _choose_budget(draft, budget or _BUDGETS[effort or "medium"], budgets, cap)
+    if not levels and model.reasoning_on:
+        return True, "the model has a switch and no levels"
     if not levels:
-        return (
-            (True, "the model has a switch and no levels")
-            if model.reasoning_on
-            else (None, "the model has no levels")
-        )
+        return None, "the model has no levels"
     if effort is None:
-        wanted = [level for level, tokens in BUDGETS.items() if tokens <= (budget or 0)] or [levels[0]]
-        return nearest(wanted[-1], levels), "the model takes a level, not a budget"
-    return nearest(effort, levels), f"the model takes the levels {', '.join(levels)}"
-
-
-def _budgets(draft: Draft) -> tuple[int, int | None] | None:
-    known = draft.capabilities.budgets
-    if known is False or "reasoning_budget" in draft.unsupported:
-        return None
-    return known or ((1, None) if draft.quirks.takes_budgets else None)
+        wanted = [level for level, tokens in _BUDGETS.items() if tokens <= (budget or 0)] or [levels[0]]
+        return _nearest(wanted[-1], levels), _NO_BUDGETS
+    return _nearest(effort, levels), f"the model takes the levels {', '.join(levels)}"
 
 
 def _choose_budget(
@@ -160,9 +155,8 @@ def _choose_budget(
         return budget, reason
     # The cap bounds what the caller pays, so it is the budget that gives way, leaving room to answer.
     if least < room:
-        return max(
-            least, room - min(room // 2, _ROOM_TO_ANSWER)
-        ), f"a budget must be below the output cap of {room}"
+        budget = max(least, room - min(room // 2, _ROOM_TO_ANSWER))
+        return budget, f"a budget must be below the output cap of {room}"
     return None, f"the least budget, {least}, is not below the output cap of {room}"
 
 
@@ -192,16 +186,13 @@ def _record(draft: Draft, choice: Choice, reason: str) -> None:
         field = "reasoning" if budget is None else "reasoning_budget"
         draft.adjust(field, budget or effort, sent, reason, already_true=is_off)
     elif type(choice) is int and effort != "off":
-        draft.adjust(
-            "reasoning", effort, None, "a level and a budget cannot go together, so the budget is sent"
-        )
+        alone = "a level and a budget cannot go together, so the budget is sent"
+        draft.adjust("reasoning", effort, None, alone)
         draft.adjust("reasoning_budget", budget, choice, reason)
     else:
         draft.adjust("reasoning", effort, sent, reason, already_true=is_off)
-        has_level = choice in BUDGETS and effort != "off"
-        draft.adjust(
-            "reasoning_budget", budget, None, "the model takes a level, not a budget" if has_level else reason
-        )
+        has_level = choice in _BUDGETS and effort != "off"
+        draft.adjust("reasoning_budget", budget, None, _NO_BUDGETS if has_level else reason)
 
 
 def _fit_cap(draft: Draft) -> int | None:
@@ -216,19 +207,10 @@ def _fit_cap(draft: Draft) -> int | None:
     else:
         cap, reason = min(wanted, limit or wanted), f"the model writes at most {limit} tokens"
         # A gateway passes over a host whose window cannot hold the prompt and the cap together.
-        if draft.pinned_window and cap >= draft.pinned_window:
-            cap, reason = (
-                None,
-                f"the host's whole window is {draft.pinned_window} tokens, which ends the reply",
-            )
+        if (window := draft.pinned_window) and cap >= window:
+            cap, reason = None, f"the host's whole window is {window} tokens, which ends the reply"
     draft.adjust("max_output_tokens", wanted, cap, reason)
     return cap
-
-
-def _required_cap(limit: int | None, budget: int | None) -> int:
-    """The cap for an API that needs one: as high as is known to be safe, since a low one cuts answers."""
-    needed = (budget or 0) + _ROOM_TO_ANSWER
-    return min(limit, max(_DEFAULT_CAP, needed)) if limit else needed
 
 
 def _write_cap(draft: Draft, cap: int | None) -> None:

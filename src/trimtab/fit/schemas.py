@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from trimtab.core.request import FunctionTool, Grammar, JsonSchema, OutputFormat
+from trimtab.core.request import Grammar, JsonSchema, OutputFormat
 from trimtab.fit.draft import Draft
+from trimtab.fit.tools import choose_tool_choice
 
 # A call with no schema should not pay for loading the schema package.
 if TYPE_CHECKING:
@@ -22,48 +22,52 @@ _STRIPPED = "the provider cannot enforce these constraints, so they are left to 
 _LIMITED = ("strict tools", "optional properties", "unions")
 
 
-class Projector:
-    """Projects the schemas of one request, which share the provider's allowance for complexity."""
-
-    def __init__(self, draft: Draft) -> None:
-        self._subset = draft.capabilities.schema_subset or draft.quirks.schema_subset
-        self._limits = draft.capabilities.strict_limits
-        self._used = (0, 0, 0)
-
-    def project(self, schema: JsonSchema, *, is_tool: bool) -> Projection | str:
-        """The projection, or the reason that there is none."""
-        from trimtab.schema.projection import Unprojectable, project
-
-        result = project(schema, self._subset)
-        if isinstance(result, Unprojectable):
-            return result.reason
-        used = (self._used[0] + is_tool, self._used[1] + result.optional, self._used[2] + result.unions)
-        for count, limit, what in zip(used, self._limits or (), _LIMITED, strict=False):
-            if count > limit:
-                return f"one request may hold at most {limit} {what}"
-        self._used = used
-        return result
-
-
 def object_rooted(schema: JsonSchema) -> JsonSchema:
     """The schema itself if its root is an object, and otherwise its wrapper."""
-    from trimtab.schema.projection import needs_wrapper, wrap
+    from trimtab.schema.projection import wrap
 
-    return wrap(schema) if needs_wrapper(schema) else schema
+    return wrap(schema)
 
 
-def choose_grammar(
-    draft: Draft, schema: JsonSchema | None, projector: Projector
+def fit_format(draft: Draft, schema: JsonSchema | None) -> tuple[Projection | None, bool]:
+    """Write the reply's format and the tool choice. They are settled together, since they can clash.
+
+    Returns the projection that is enforced, if any, and whether the schema is held for a later request.
+    """
+    wanted = draft.intent.grammar or "schema"
+    if wanted == "schema" and schema is None:  # There is nothing to enforce, whatever a profile says.
+        wanted = "none"
+    grammar, projection, why = _strongest(draft, wanted, schema)
+    if grammar != "none" and draft.fallback.no_format:
+        grammar, why = "none", "an earlier reply stalled or was rejected under the format"
+    elif grammar != "none" and draft.fields.get("provider_tools"):
+        # The schema cannot be held, since these tools are used within the reply that answers.
+        if grammar == "json" or not _takes_format_with_tools(draft, None):
+            grammar, why = "none", "the model takes no such format beside the provider's tools"
+    if clash := _fit_tool_choice(draft, has_format=grammar != "none"):
+        grammar, why = "none", "the model takes no format beside tools"
+    projection = projection if grammar == "schema" else None
+    if held := clash and schema is not None:
+        # It is not shown either: a small model that sees the schema skips its tools and invents an answer.
+        why += ", so the schema is held until the tool phase ends"
+    else:
+        _write_format(draft, schema, grammar, projection)
+        why += "; the schema is shown in the system prompt" if schema is not None else ""
+    draft.adjust("grammar", wanted, grammar, why)
+    return projection, held
+
+
+def _strongest(
+    draft: Draft, wanted: Grammar, schema: JsonSchema | None
 ) -> tuple[Grammar, Projection | None, str]:
     """The strongest format that is both wanted and possible, and why it is no stronger."""
-    wanted, quirks, model = wanted_grammar(draft, schema), draft.quirks, draft.capabilities
-    reason = ""
+    quirks, model, reason = draft.quirks, draft.capabilities, ""
     if wanted == "schema" and schema is not None:
         if quirks.grammar != "schema":
             reason = f"{draft.row.name} does not enforce schemas"
         elif "schema" not in model.grammars:
             reason = draft.unsupported.get("schema", "the model is not known to enforce schemas")
-        elif isinstance(result := projector.project(schema, is_tool=False), str):
+        elif isinstance(result := _project(draft, schema, is_tool=False), str):
             reason = f"the schema cannot be enforced here: {result}"
         else:
             return "schema", result, ""
@@ -73,21 +77,36 @@ def choose_grammar(
     return "none", None, reason or "the model has no JSON mode"
 
 
-def wanted_grammar(draft: Draft, schema: JsonSchema | None) -> Grammar:
-    """With no answer type there is no schema to enforce, whatever a profile says."""
-    asked = draft.intent.grammar or "schema"
-    return "none" if asked == "schema" and schema is None else asked
+def _fit_tool_choice(draft: Draft, *, has_format: bool) -> bool:
+    """Write the choice, and withhold tools that are not to be called. True if the format must give way."""
+    choice, reason = choose_tool_choice(draft)
+    clash = has_format and bool(draft.tools) and not _takes_format_with_tools(draft, choice)
+    withheld = None
+    if draft.tools and draft.intent.tool_choice == "none" and (choice is None or clash):
+        withheld = "the model is kept from calling tools by not being given them"
+    elif clash and draft.fallback.release_schema:
+        withheld = "the tool phase is over, and the model takes no format beside tools"
+    if withheld:
+        draft.adjust("tools", [tool.name for tool in draft.tools], None, withheld)
+        draft.tools, choice = (), None
+    draft.fields["tool_choice"] = choice
+    draft.adjust("tool_choice", draft.intent.tool_choice, choice, withheld or reason)
+    return clash and not withheld
 
 
-def write_format(
+def _takes_format_with_tools(draft: Draft, choice: str | None) -> bool:
+    rule = draft.quirks.schema_with_tools and draft.capabilities.schema_with_tools
+    return choice in (None, "auto", "none") if rule == "unforced" else bool(rule)
+
+
+def _write_format(
     draft: Draft, schema: JsonSchema | None, grammar: Grammar, projection: Projection | None
 ) -> None:
     shown = schema
     if projection is not None:
         draft.fields["output"] = OutputFormat(projection.schema)
         draft.adjust("answer", projection.stripped or None, None, _STRIPPED)
-        model = draft.capabilities
-        may_be_ignored = any("structured_outputs" in host.lacks for host in model.hosts)
+        may_be_ignored = any("structured_outputs" in host.lacks for host in draft.capabilities.hosts)
         if draft.quirks.schema_is_shown and not may_be_ignored:
             shown = None
         elif projection.changed_shape:
@@ -102,15 +121,13 @@ def write_format(
         draft.guidance = _SHOWN + msgspec.json.encode(shown).decode()
 
 
-def fit_strict_tools(
-    draft: Draft, tools: Sequence[FunctionTool], projector: Projector
-) -> dict[str, Projection]:
+def fit_strict_tools(draft: Draft) -> dict[str, Projection]:
     """Write the tools. One that cannot be strict is still sent, and its arguments are checked locally."""
     fitted, projections = [], {}
     possible = draft.quirks.strict_tools and "schema" in draft.capabilities.grammars
-    for tool in tools:
+    for tool in draft.tools:
         if tool.strict:
-            result = projector.project(tool.parameters, is_tool=True) if possible else _NO_STRICT_TOOLS
+            result = _project(draft, tool.parameters, is_tool=True) if possible else _NO_STRICT_TOOLS
             if isinstance(result, str):
                 draft.adjust(f"tools.{tool.name}.strict", True, False, result)
                 tool = replace(tool, strict=False)
@@ -121,3 +138,19 @@ def fit_strict_tools(
         fitted.append(tool)
     draft.fields["tools"] = tuple(fitted)
     return projections
+
+
+def _project(draft: Draft, schema: JsonSchema, *, is_tool: bool) -> Projection | str:
+    """The projection, or the reason that there is none. The schemas of one request share one allowance."""
+    from trimtab.schema.projection import project
+
+    result = project(schema, draft.capabilities.schema_subset or draft.quirks.schema_subset)
+    if isinstance(result, str):
+        return result
+    tools, optional, unions = draft.strict_used
+    used = (tools + is_tool, optional + result.optional, unions + result.unions)
+    for count, limit, what in zip(used, draft.capabilities.strict_limits or (), _LIMITED, strict=False):
+        if count > limit:
+            return f"one request may hold at most {limit} {what}"
+    draft.strict_used = used
+    return result

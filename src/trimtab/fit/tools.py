@@ -1,11 +1,10 @@
 """Tools that a provider would refuse, and how firmly the model can be told to call them."""
 
 import re
-from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from trimtab.core.request import FunctionTool, ProviderToolName
+from trimtab.core.request import FunctionTool
 from trimtab.fit.checked import suggestion
 from trimtab.fit.draft import Draft
 
@@ -13,10 +12,10 @@ _NAME = r"[a-zA-Z0-9_-]{1,64}"
 _MODES = ("auto", "none", "required")
 
 
-def checked_tools(draft: Draft, tools: Sequence[FunctionTool]) -> list[FunctionTool]:
+def fit_functions(draft: Draft) -> None:
     """A tool that cannot be sent is an error, since the model would answer without it."""
-    names, choice = [tool.name for tool in tools], draft.intent.tool_choice
-    if tools and "tools" in draft.unsupported:
+    names, choice = [tool.name for tool in draft.tools], draft.intent.tool_choice
+    if names and "tools" in draft.unsupported:
         raise draft.refuse(
             f"takes no tools, and was given {', '.join(names)}. Choose a model that calls tools."
         )
@@ -32,48 +31,44 @@ def checked_tools(draft: Draft, tools: Sequence[FunctionTool]) -> list[FunctionT
         raise draft.refuse(
             f"was given the unknown tool_choice {choice!r}. {suggestion(choice, (*names, *_MODES))}"
         )
-    if choice == "required" and not tools:
+    if choice == "required" and not names:
         raise draft.refuse(
             "was given tool_choice='required' and no tools that it can be made to call. "
             "Pass a function in tools=[...]."
         )
-    if (most := draft.quirks.max_tools) and len(tools) > most:
+    if (most := draft.quirks.max_tools) and len(names) > most:
         raise draft.refuse(
-            f"takes at most {most} tools, and was given {len(tools)}: those from {names[most]!r} on are too "
+            f"takes at most {most} tools, and was given {len(names)}: those from {names[most]!r} on are too "
             "many. Offer fewer, or share them among sub-agents."
         )
-    return [_sendable(draft, tool) for tool in tools]
+    draft.tools = [_sendable(draft, tool) for tool in draft.tools]
 
 
-def fit_provider_tools(draft: Draft, functions: Sequence[FunctionTool]) -> Sequence[ProviderToolName]:
+def fit_provider_tools(draft: Draft) -> None:
     """Write the provider's own tools. As with a function, one that cannot be sent is an error."""
     names, model, dialect = draft.intent.provider_tools, draft.capabilities, draft.row.dialect
     for name in names:
         pattern, shown = getattr(draft.quirks, name), name.replace("_", " ")
-        if (
-            pattern is None
-            or not re.match(pattern, draft.model)
-            or {name, "tools"} & draft.unsupported.keys()
-        ):
+        is_offered = pattern is not None and re.match(pattern, draft.model)
+        if not is_offered or name in draft.unsupported or "tools" in draft.unsupported:
             raise draft.refuse(
                 f"has no {shown} of its own. Choose a current model of openai, anthropic or gemini, "
                 "or pass a function that does the job."
             )
-        if any(tool.name == name for tool in functions):
+        if any(tool.name == name for tool in draft.tools):
             raise draft.refuse(f"was given the provider's {shown} and a function named {name!r}. Rename it.")
         # The Gemini models that take no schema beside functions take nothing else beside them either.
-        if functions and dialect == "gemini" and not model.schema_with_tools:
+        if draft.tools and dialect == "gemini" and not model.schema_with_tools:
             raise draft.refuse(
                 f"takes no {shown} beside functions. Leave either out, or use Gemini 3 or later."
             )
     if names and draft.intent.tool_choice == "none":
         draft.adjust("tools", list(names), None, "tool_choice is 'none'", already_true=True)
-        return ()
+        return
     if names and dialect == "responses" and model.efforts:
         # OpenAI refuses its own tools at this level.
         draft.capabilities = replace(model, efforts=tuple([e for e in model.efforts if e != "minimal"]))
     draft.fields["provider_tools"] = names
-    return names
 
 
 def _sendable(draft: Draft, tool: FunctionTool) -> FunctionTool:
@@ -94,20 +89,15 @@ def _sendable(draft: Draft, tool: FunctionTool) -> FunctionTool:
     return tool if "type" in root or "$ref" in root else replace(tool, parameters={"type": "object", **root})
 
 
-def forces_tool(draft: Draft) -> bool:
-    return draft.intent.tool_choice not in (None, "auto", "none")
-
-
-def choose_tool_choice(
-    draft: Draft, tools: Sequence[FunctionTool], conflicts: Collection[str]
-) -> tuple[str | None, str]:
-    wanted = draft.intent.tool_choice
+def choose_tool_choice(draft: Draft) -> tuple[str | None, str]:
+    """The nearest choice that the model obeys, and why it is not the one asked for."""
+    wanted, tools = draft.intent.tool_choice, draft.tools
     taken = set(draft.quirks.tool_choices) & set(draft.capabilities.tool_choices)
     if wanted is None or not tools:
         return None, "no tools are offered"
     if "tool_choice" in draft.unsupported:
         return None, draft.unsupported["tool_choice"]
-    if forces_tool(draft) and "forced_tool" in conflicts:
+    if draft.forces_tool and "forced_tool" in draft.conflicts:
         return None, "the model cannot be made to call a tool while it reasons"
     if (wanted if wanted in _MODES else "named") in taken:
         return wanted, ""

@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from trimtab.core.errors import ConfigurationError
 from trimtab.core.process import warn
 from trimtab.fit.capabilities import ModelCapabilities
-from trimtab.fit.checked import checked
-from trimtab.fit.names import check_model_names
+from trimtab.fit.checked import check_model_names, checked
 from trimtab.metadata import table
 
 if TYPE_CHECKING:

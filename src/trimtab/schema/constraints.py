@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 
 from msgspec import NODEFAULT, Meta, Struct, to_builtins
 
-from trimtab.schema.jsontext import MAX_DEPTH, InvalidValue, dump, parse, plain, read_number
+from trimtab.schema.jsontext import MAX_DEPTH, InvalidValue, complaining, dump, parse, plain, read_number
 from trimtab.schema.keywords import DECIMAL_TEXT, NUMBERS, phrase
 from trimtab.schema.tree import Hook, Node, Unsupported
 from trimtab.schema.validator import compile_schema
@@ -42,7 +43,7 @@ class Notes(Struct):
     """All of it, in order, with each group spelled out."""
 
 
-def package_of(value: Any) -> str:
+def _package_of(value: Any) -> str:
     return type(value).__module__.partition(".")[0]
 
 
@@ -60,19 +61,17 @@ def read_notes(metadata: tuple[Any, ...]) -> Notes:
             notes.keywords["description"] = text
         elif isinstance(item, Meta) or is_pydantic_field(item):
             extra = item.extra_json_schema if isinstance(item, Meta) else item.json_schema_extra
-            found = {
-                "title": item.title,
-                "description": item.description,
-                "examples": _examples(item.examples),
-            }
+            found = {"title": item.title, "description": item.description}
+            with suppress(TypeError):  # As JSON, in which a date or a Decimal is a string.
+                found["examples"] = as_json(to_builtins(item.examples))
             notes.keywords |= {key: value for key, value in found.items() if value not in (None, NODEFAULT)}
             notes.keywords |= extra if isinstance(extra, dict) else {}
             notes.needs_pydantic |= getattr(item, "discriminator", None) is not None
-        elif package_of(item) == "pydantic" or hasattr(item, "__get_pydantic_core_schema__"):
+        elif _package_of(item) == "pydantic" or hasattr(item, "__get_pydantic_core_schema__"):
             notes.needs_pydantic = True
-        elif package_of(item) == "annotated_types" and hasattr(item, "func"):
+        elif _package_of(item) == "annotated_types" and hasattr(item, "func"):
             notes.predicates.append(item.func)
-        if package_of(item) in ("msgspec", "annotated_types"):
+        if _package_of(item) in ("msgspec", "annotated_types"):
             for name in (*NUMERIC, "min_length", "max_length", "pattern"):
                 if (limit := getattr(item, name, None)) is not None:
                     notes.limits[name] = limit
@@ -83,20 +82,12 @@ def read_notes(metadata: tuple[Any, ...]) -> Notes:
     return notes
 
 
-def _examples(examples: Any) -> Any:
-    """As JSON, in which a date or a Decimal is a string."""
-    try:
-        return as_json(to_builtins(examples))
-    except TypeError:
-        return NODEFAULT
-
-
 def _flatten(metadata: Any) -> Iterator[Any]:
     for item in metadata:
         if is_pydantic_field(item):
             yield item
             yield from _flatten(item.metadata)
-        elif package_of(item) == "annotated_types" and hasattr(item, "__iter__"):
+        elif _package_of(item) == "annotated_types" and hasattr(item, "__iter__"):
             yield from _flatten(item)
         else:
             yield item
@@ -134,6 +125,7 @@ def _has_zone(value: Any) -> bool:
 
 
 def requiring(node: Node, test: Callable[[Any], object], demand: str | None) -> Node:
+    """The node, with a test of the value that it builds."""
     hook = Hook.DECODE if Hook.DECODE in node else Hook.BUILD
     build = node.get(hook, None if node else plain)
 
@@ -143,7 +135,7 @@ def requiring(node: Node, test: Callable[[Any], object], demand: str | None) -> 
             raise InvalidValue(f"must {demand}")
         return value
 
-    return {**node, hook: checked}
+    return {**node, hook: complaining(checked)}
 
 
 def decimal_node(limits: dict[str, Any]) -> Node:

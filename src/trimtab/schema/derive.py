@@ -12,16 +12,15 @@ from trimtab.core.context import Context
 from trimtab.core.errors import ToolDerivationError
 from trimtab.core.request import FunctionTool, JsonSchema
 from trimtab.schema.docstrings import read_docstring
-from trimtab.schema.handwritten import raw_schema
+from trimtab.schema.handwritten import handwritten, raw_schema
 from trimtab.schema.jsontext import InvalidValue, dump, parse
 from trimtab.schema.mending import Reader
-from trimtab.schema.records import Member, member, with_supplied
+from trimtab.schema.records import Member, filled, member, supplies_of
 from trimtab.schema.scopes import Resolved, Scope, resolve, signature
 from trimtab.schema.shapes import Shaper, as_property, is_union, object_node, type_name
 from trimtab.schema.shown import show_value
-from trimtab.schema.tree import Hook, Node, Unsupported, inlined, published
-from trimtab.schema.validator import compile_schema
-from trimtab.schema.values import handwritten
+from trimtab.schema.tree import Hook, Node, Outline, Unsupported, only, published, required_names
+from trimtab.schema.validator import compile_schema, unknown_name
 
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
@@ -71,6 +70,7 @@ class ToolDerivation:
         self.context_parameter = next((each.name for each in parameters if each.source == "context"), None)
         self._fn = source.fn
         self._members = members
+        self._supplies = supplies_of(members)
         self._positional = [each for each in source.parameters if each.kind is each.POSITIONAL_ONLY]
         self._read = read
 
@@ -83,7 +83,7 @@ class ToolDerivation:
     def defaults(self) -> Mapping[str, Any]:
         """The value of each optional parameter when it is left out. A default factory runs on each access."""
         fixed = {each.name: each.default for each in self._members if not each.required and not each.supply}
-        return with_supplied(self._members, fixed)
+        return filled(fixed, self._supplies)
 
     def decode(self, arguments: str) -> dict[str, Any]:
         """The arguments that the model gave, typed, by parameter name. Raises `InvalidValue`."""
@@ -104,12 +104,9 @@ class ToolDerivation:
 
     def call(self, values: Mapping[str, Any], context: Context) -> Any:
         """Call the function with decoded values, and with `context` if it takes one."""
-        keywords = with_supplied(self._members, dict(values))
+        keywords = filled(dict(values), self._supplies)
         ours = {} if self.context_parameter is None else {self.context_parameter: context}
-        leading = [
-            (ours if each.name in ours else keywords).pop(each.name, each.default)
-            for each in self._positional
-        ]
+        leading = [(ours if p.name in ours else keywords).pop(p.name, p.default) for p in self._positional]
         return self._fn(*leading, **keywords | ours)
 
     def describe(self) -> str:
@@ -155,12 +152,11 @@ def derive(
         override = overrides.get(parameter.name)
         try:
             annotation = _annotation(parameter, source.scope, overridden=override is not None)
-            default = NODEFAULT if parameter.default is parameter.empty else parameter.default
-            found = member(parameter.name, annotation, default)
+            found = member(parameter.name, annotation, _default(parameter))
             node = shaper.root(found.annotation) if override is None else _overridden(found, override)
             node = as_property(found, node, prose.parameters.get(parameter.name))
             if override is not None:
-                node |= {key: override[key] for key in ("description", "default") if key in override}
+                node |= only(override, "description", "default")
             node[Hook.DECODE] = compile_schema(node)
         except Unsupported as error:
             raise _parameter_error(source.name, parameter.name, written, error) from error
@@ -199,11 +195,9 @@ def declared(fn: Callable[..., Any], schema: FunctionTool) -> ToolDerivation:
                 raise source.error(str(error), name) from error
     members, explained = [], list(source.hidden.values())
     for name, child in listed.items():
-        default = named[name].default if name in named else inspect.Parameter.empty
-        default = NODEFAULT if default is inspect.Parameter.empty else default
+        default = _default(named[name]) if name in named else NODEFAULT
         members.append(Member(name, name, Resolved(Any, source.scope), default is NODEFAULT, default))
-        required = isinstance(root.get("required"), list) and name in root["required"]
-        explained.append(DerivedParameter(name, "", "override", required, child))
+        explained.append(DerivedParameter(name, "", "override", name in required_names(root), child))
 
     def read(value: Any) -> tuple[dict[str, Any], Any]:
         if type(value) is not dict:
@@ -212,9 +206,7 @@ def declared(fn: Callable[..., Any], schema: FunctionTool) -> ToolDerivation:
         # An open schema lets any name through: one that would replace a bound value, or crash the call.
         for name in values:
             if name not in listed and (name in source.bound or not (takes_any or name in named)):
-                raise InvalidValue(
-                    f"unknown name; the names here are: {', '.join(listed) or 'none'}", (name,)
-                )
+                raise unknown_name(listed, name)
         return values, given
 
     return ToolDerivation(source, schema, tuple(explained), members, read)
@@ -312,6 +304,10 @@ def _annotation(parameter: inspect.Parameter, scope: Scope, *, overridden: bool)
         raise
 
 
+def _default(parameter: inspect.Parameter) -> Any:
+    return NODEFAULT if parameter.default is parameter.empty else parameter.default
+
+
 def _written(parameter: inspect.Parameter) -> str:
     return "" if parameter.annotation is parameter.empty else type_name(parameter.annotation)
 
@@ -333,7 +329,7 @@ def _options(annotation: Resolved) -> list[Any]:
 
 def _overridden(found: Member, override: JsonSchema) -> Node:
     """The override is checked first. The function still gets its annotated type, if that has a JSON form."""
-    schema = inlined(raw_schema(override))
+    schema = Outline().inline(raw_schema(override))
     check = compile_schema(schema)
     try:
         reader = Reader(Shaper().root(found.annotation))

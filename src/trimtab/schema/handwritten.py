@@ -2,8 +2,10 @@
 
 import msgspec
 
+from trimtab.core.errors import ToolDerivationError
 from trimtab.core.request import JsonSchema
 from trimtab.schema.keywords import CONSTRAINTS, is_regex
+from trimtab.schema.mending import Reader
 from trimtab.schema.tree import SUBSCHEMAS, Node, Unsupported, follow, map_children, standard, without
 from trimtab.schema.validator import UNCHECKABLE
 
@@ -14,6 +16,15 @@ _TYPE_WORDS = ("str", "string", "int", "integer", "float", "number", "bool", "bo
 _WRAPPED = ("response_format", "format", "json_schema", "function", "schema", "parameters", "input_schema")
 
 
+def handwritten(schema: JsonSchema, *, is_answer: bool) -> tuple[JsonSchema, Reader]:
+    """A private copy of a user's schema for an answer or a tool, and its reader."""
+    try:
+        schema = _answer_schema(schema) if is_answer else raw_schema(schema)
+        return schema, Reader(schema, null_is_absent=not is_answer)
+    except Unsupported as error:
+        raise ToolDerivationError(f"Cannot use this JSON Schema: {error}. Change that part of it.") from error
+
+
 def raw_schema(schema: JsonSchema) -> JsonSchema:
     """A private copy of a user's schema, as it will read once sent."""
     try:
@@ -22,7 +33,7 @@ def raw_schema(schema: JsonSchema) -> JsonSchema:
         raise Unsupported(f"the schema is not a JSON object ({error})") from error
 
 
-def answer_schema(schema: JsonSchema) -> JsonSchema:
+def _answer_schema(schema: JsonSchema) -> JsonSchema:
     """The schema, out of any wrapper. Any dict is a schema that allows everything, so a slip is refused."""
     key = next((key for key in _WRAPPED if isinstance(schema.get(key), dict)), None)
     beside = schema.keys() - {key, "name", "description", "strict", "type"}
@@ -30,7 +41,7 @@ def answer_schema(schema: JsonSchema) -> JsonSchema:
         # A name that is a type, as in {"name": "str", "schema": {...}}, belongs to a list of fields.
         if schema.get("name") not in _TYPE_WORDS:
             prose = {"title": schema.get("name"), "description": schema.get("description")}
-            return {k: v for k, v in prose.items() if isinstance(v, str)} | answer_schema(schema[key])
+            return {k: v for k, v in prose.items() if isinstance(v, str)} | _answer_schema(schema[key])
     schema = raw_schema(schema)
     if schema and _CHECKING.isdisjoint(schema):
         raise _no_schema(next(iter(schema)))

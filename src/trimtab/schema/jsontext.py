@@ -1,13 +1,15 @@
 """Reading a model's JSON exactly and within bounds, and saying what is wrong with it."""
 
 import math
-from collections.abc import Hashable
+import re
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 
-from trimtab.core.errors import TrimtabError
+from trimtab.core.errors import ToolError, TrimtabError
 from trimtab.core.text import well_formed
 
 MAX_DEPTH = 100
@@ -45,6 +47,23 @@ class InvalidValue(TrimtabError, ValueError):
             for step in self.path
         )
         return f"{where.removeprefix('.')}: {self.reason}" if where else self.reason
+
+
+def complaining(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wraps the user's code.
+
+    What Pydantic takes for a complaint is for the model; any other error is a bug.
+    """
+
+    def wrapped(value: Any) -> Any:
+        try:
+            return run(value)
+        except InvalidValue:
+            raise
+        except (ValueError, AssertionError, ToolError) as error:
+            raise InvalidValue(clip(str(error), 500) or "the value was not accepted") from error
+
+    return wrapped
 
 
 def clip(text: str, limit: int) -> str:
@@ -99,12 +118,13 @@ def dump(value: Any) -> str:
     return _encoder.encode(value).decode()
 
 
-def _require_shallow(value: Any, depth: int = 0) -> None:
-    if type(value) is dict or type(value) is list:
-        if depth == MAX_DEPTH:
-            raise InvalidValue(TOO_DEEP)
-        for item in value.values() if type(value) is dict else value:
-            _require_shallow(item, depth + 1)
+def _require_shallow(value: Any) -> None:
+    level = [value] if type(value) in (dict, list) else []
+    for _ in range(MAX_DEPTH):
+        parts = (each.values() if type(each) is dict else each for each in level)
+        if not (level := [item for part in parts for item in part if type(item) in (dict, list)]):
+            return
+    raise InvalidValue(TOO_DEEP)
 
 
 def plain(value: Any) -> Any:
@@ -135,3 +155,27 @@ def identity(value: Any) -> Hashable:
         return frozenset((key, identity(item)) for key, item in value.items())
     key: Hashable = exact(value)
     return key
+
+
+class PartialJson:
+    """The value of a text that is still arriving. Nothing is validated; the final decoding does that.
+
+    A string shows as it grows, and a number once it is whole, since 12 is no part of 125. At text that cannot
+    be JSON, the value stays as it was.
+    """
+
+    def __init__(self) -> None:
+        self.value: Any = None
+        self._text = ""
+
+    def feed(self, text: str) -> bool:
+        """Take the next piece, and say whether there was one. All is read again, so space the calls out."""
+        import jiter
+
+        self._text += text
+        whole = re.sub(r"\A\s*```.*", "", self._text, count=1)
+        if whole.rstrip("0123456789.eE+-")[-1:] in " \t\r\n:,[":  # It may end in an unfinished number.
+            whole = whole.rstrip("0123456789")
+        with suppress(ValueError):
+            self.value = jiter.from_json(whole.encode(), partial_mode="trailing-strings", allow_inf_nan=False)
+        return bool(text)

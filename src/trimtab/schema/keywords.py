@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -161,12 +162,8 @@ def _ends_a_utc_day(found: re.Match[str]) -> bool:
 
 def python_format(name: str) -> tuple[Callable[[Any], bool], str]:
     """The test and the demand for a format that stands for one of `FORMAT_OF`'s types."""
-    read = reader(next(kind for kind, known in FORMAT_OF.items() if known == name))
+    read = partial(msgspec.convert, type=next(kind for kind, known in FORMAT_OF.items() if known == name))
     return lambda text: _reads(read, text), f"be {_PYTHON_PHRASES.get(name, FORMATS[name][0])}"
-
-
-def reader(kind: type) -> Callable[[str], Any]:
-    return lambda text: msgspec.convert(text, kind)
 
 
 def _reads(read: Callable[[str], object], text: str) -> bool:
@@ -201,8 +198,7 @@ _BRACKETS = r"\[\^?(?:\](?=[^\[\]]*(?<!\\)\]))?(?:\\.|[^\]\\])*\]"
 
 
 def regex(pattern: str) -> re.Pattern[str]:
-    r"""JSON Schema's pattern, which is ECMAScript's, respelled. Raises `Unsupported` if Python cannot read
-    it.
+    r"""A pattern of JSON Schema's, which are ECMAScript's, respelled for Python. Raises `Unsupported`.
 
     Left as it is, `\d` and `\w` would take any script, `.` a carriage return, and `$` a final newline.
     """

@@ -8,7 +8,7 @@ from typing import Any
 
 from trimtab.schema.jsontext import InvalidValue, identity
 from trimtab.schema.keywords import regex
-from trimtab.schema.tree import Node, Unsupported, follow, item_schemas
+from trimtab.schema.tree import Node, Unsupported, choices, follow, item_schemas, required_names
 from trimtab.schema.validator import compile_schema, fitting
 
 _Mended = dict[tuple[int, int], tuple[Any, Any]]
@@ -47,7 +47,7 @@ class Reader:
                 done[key] = value, self._mend(target, value, done)  # Holding the value keeps its id its own.
             value = done[key][1]
         if isinstance(value, str):
-            value = _choice([node["const"]] if "const" in node else node.get("enum", ()), value)
+            value = _choice(choices(node), value)
         elif isinstance(value, list):
             first, rest = item_schemas(node)
             items = [self._mend(first[n] if n < len(first) else rest, v, done) for n, v in enumerate(value)]
@@ -63,8 +63,7 @@ class Reader:
         return value
 
     def _object(self, node: Node, value: dict[str, Any], done: _Mended) -> dict[str, Any]:
-        properties, required = node.get("properties", {}), node.get("required")
-        required = required if isinstance(required, list) else []
+        properties, required = node.get("properties", {}), required_names(node)
         mended = {}
         for key, item in value.items():
             if key in properties:

@@ -24,14 +24,20 @@ from trimtab.schema.tree import (
     Hook,
     Node,
     Unsupported,
+    any_of,
+    choices,
     follow,
+    is_tag,
     item_schemas,
     map_children,
+    only,
     published,
+    required_names,
     standard,
+    type_names,
     without,
 )
-from trimtab.schema.validator import fitting, is_tag, type_names
+from trimtab.schema.validator import fitting
 
 _COMMON_FORMATS = frozenset(
     {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
@@ -75,10 +81,6 @@ SUBSETS = {
 
 ANSWER = "answer"
 _wrapper = msgspec.json.Decoder(dict[str, msgspec.Raw])
-
-
-class Unprojectable(Struct, frozen=True):
-    reason: str
 
 
 class Projection(Struct, frozen=True, dict=True):
@@ -128,17 +130,17 @@ class Projection(Struct, frozen=True, dict=True):
         return fitting(self._tree)
 
 
-def project(schema: JsonSchema, subset: SchemaSubset) -> Projection | Unprojectable:
-    """`schema` has an object at its root; see `wrap`. It is not altered."""
+def project(schema: JsonSchema, subset: SchemaSubset) -> Projection | str:
+    """The projection, or the reason that there is none. `schema` has an object at its root; see `wrap`."""
     if subset == "any":
         return Projection(schema)
     rewriter = Rewriter(schema, SUBSETS[subset])
     try:
         tree = rewriter.run()
     except Unsupported as error:
-        return Unprojectable(str(error))
+        return str(error)
     except (TypeError, AttributeError, RecursionError):
-        return Unprojectable("the schema is malformed, or nested too deeply")
+        return "the schema is malformed, or nested too deeply"
     counts = rewriter.counts
     stripped = list(dict.fromkeys(rewriter.stripped))
     return Projection(
@@ -146,23 +148,18 @@ def project(schema: JsonSchema, subset: SchemaSubset) -> Projection | Unprojecta
     )
 
 
-def needs_wrapper(schema: JsonSchema) -> bool:
-    """Providers need a plain object at the root of an output schema."""
-    return schema.get("type") != "object" or "anyOf" in schema or "oneOf" in schema
-
-
 def wrap(schema: JsonSchema) -> JsonSchema:
-    """The schema of `{"answer": <a value of schema>}`."""
+    """Providers need a plain object at the root.
+
+    Any other schema becomes that of `{"answer": <its value>}`.
+    """
+    if schema.get("type") == "object" and "anyOf" not in schema and "oneOf" not in schema:
+        return schema
     top = ("$schema", "$id", "$defs", "definitions")
 
     def moved(node: Node) -> Node:
         node = map_children(node, moved)
-        ref = node.get("$ref")
-        if (
-            isinstance(ref, str)
-            and ref.startswith("#")
-            and not ref.startswith(("#/$defs/", "#/definitions/"))
-        ):
+        if isinstance(ref := node.get("$ref"), str) and re.match(r"#(?!/\$defs/|/definitions/)", ref):
             node["$ref"] = f"#/properties/{ANSWER}{ref[1:]}"
         return node
 
@@ -172,7 +169,7 @@ def wrap(schema: JsonSchema) -> JsonSchema:
         "properties": {ANSWER: without(inner, *top)},
         "required": [ANSWER],
         "additionalProperties": False,
-        **{key: inner[key] for key in top if key in inner},
+        **only(inner, *top),
     }
 
 
@@ -252,12 +249,14 @@ class Rewriter:
             if any("number" in type_names(member) for member in members):
                 members = [member for member in members if member != DECIMAL_TEXT]
         if members and len(members) == 1 and isinstance(members[0], dict):
-            prose = {key: node[key] for key in PROSE if key in node}
-            return self.node(members[0] | prose, place, in_union=in_union)
+            return self.node(members[0] | only(node, *PROSE), place, in_union=in_union)
         if members is None:
             result, demands = self.single(node, place, in_union)
         else:
-            result, demands = _any_of([self.node(member, place, in_union=True) for member in members]), []
+            result, demands = (
+                {"anyOf": any_of([self.node(each, place, in_union=True) for each in members])},
+                [],
+            )
             self.counts["unions"] += not in_union
             if "oneOf" in node:
                 self.stripped.append(f"{place}: oneOf")
@@ -293,7 +292,7 @@ class Rewriter:
 
     def single(self, node: Node, place: _Place, in_union: bool) -> tuple[Node, list[str]]:
         """A node of one JSON type, and the phrases for the constraints that it lost."""
-        options = _options(node)
+        options = choices(node)
         kind = next(iter(_types(node)), None)
         if "allOf" in node and (self.subset.closed or kind is None):
             raise Unsupported(f"{place} combines schemas with allOf")
@@ -351,8 +350,7 @@ class Rewriter:
 
     def object(self, node: Node, place: _Place, in_union: bool) -> Node:
         listed = node.get("properties", {})
-        declared = node.get("required", [])
-        required = list(declared) if isinstance(declared, list) else []
+        required = list(required_names(node))
         extra = node.get("additionalProperties")
         # Listing properties and saying nothing of others is how most people write a closed object.
         is_open = extra is not False and (
@@ -370,8 +368,8 @@ class Rewriter:
             projected = self.node(child, place.inside(f".{name}", optional=optional))
             if optional and self.subset.all_required and not self.fits(child, None):
                 added_null.add(name)
-                prose = {key: projected.pop(key) for key in PROSE if key in projected}
-                projected = _any_of([projected, {"type": "null"}]) | prose
+                nullable = any_of([without(projected, *PROSE), {"type": "null"}])
+                projected = {"anyOf": nullable, **only(projected, *PROSE)}
             properties[name] = projected
             self.counts.update(
                 {"properties": 1, "optional properties": optional and not self.subset.all_required}
@@ -393,14 +391,10 @@ def _named(node: Node) -> str:
     return node.get("title") or " or ".join(_types(node) or map(_named, node.get("anyOf", ()))) or "a value"
 
 
-def _options(node: Node) -> list[Any] | None:
-    return [node["const"]] if "const" in node else node.get("enum")
-
-
 def _types(node: Node) -> list[str]:
     """The JSON types that a node allows, if it declares or implies any."""
     names = type_names(node)
-    if options := _options(node):
+    if options := choices(node):
         return [name for name in names or dict.fromkeys(map(_type_of, options)) if _of_type(options, name)]
     return names or (["object"] if "properties" in node else ["array"] if "items" in node else [])
 
@@ -420,18 +414,10 @@ def _alternatives(node: Node) -> list[Any] | None:
     shared = without(node, "anyOf", "oneOf", *PROSE)
     if "properties" not in node and (members := node.get("anyOf") or node.get("oneOf")):
         return [shared | member if isinstance(member, dict) else member for member in members]
-    names, options = _types(node), _options(node)
+    names, options = _types(node), choices(node)
     if len(names) < 2:
         return None
     shared = without(node, *PROSE)
     return [
         shared | {"type": name} | ({"enum": _of_type(options, name)} if options else {}) for name in names
     ]
-
-
-def _any_of(members: list[Node]) -> Node:
-    return {
-        "anyOf": [
-            part for each in members for part in (each["anyOf"] if each.keys() == {"anyOf"} else [each])
-        ]
-    }

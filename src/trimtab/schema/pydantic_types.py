@@ -12,19 +12,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from trimtab.schema.constraints import NUMERIC, as_json, decimal_node, is_pydantic_field, key_node, read_notes
-from trimtab.schema.jsontext import InvalidValue, clip, dump, exact
+from trimtab.schema.jsontext import InvalidValue, clip, complaining, dump, exact
 from trimtab.schema.scopes import Resolved
-from trimtab.schema.tree import (
-    Hook,
-    Node,
-    Outline,
-    Unsupported,
-    follow,
-    inlined,
-    item_schemas,
-    map_children,
-    without,
-)
+from trimtab.schema.tree import Hook, Node, Outline, Unsupported, follow, item_schemas, map_children, without
 from trimtab.schema.validator import Check
 
 _DECIMAL = "x-decimal"
@@ -85,6 +75,9 @@ def annotated(annotation: Resolved, limits: dict[str, Any]) -> Any:
 
 
 def pydantic_node(kind: Any, outline: Outline) -> Node:
+    """Pydantic's schema for a type, in the form that `shapes` gives any other, and with Pydantic as its
+    decoder.
+    """
     known = set(outline.defs)
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(kind)
@@ -94,7 +87,6 @@ def pydantic_node(kind: Any, outline: Outline) -> Node:
     classes = schema.pop(_CLASSES)
 
     def tidy(node: Node) -> Node:
-        outline.count()
         node = map_children(without(node, "discriminator"), tidy)
         if node.get("title") in classes:
             node[Hook.CLASS_NAME] = node.pop("title")
@@ -116,7 +108,7 @@ def pydantic_node(kind: Any, outline: Outline) -> Node:
             del node["default"]
         return without(node, "type", _DECIMAL) | decimal_node(node[_DECIMAL]) if _DECIMAL in node else node
 
-    node = tidy(inlined(schema, outline.defs if outline.is_answer else None))
+    node = tidy(outline.inline(schema))
     outline.defs |= {name: tidy(each) for name, each in outline.defs.items() if name not in known}
     return node | {Hook.DECODE: decoder(adapter, node | {"$defs": outline.defs})}
 
@@ -125,6 +117,7 @@ def decoder(kind: Any, schema: Node) -> Check:
     """Gives a parsed value to Pydantic, and words its complaints for the model."""
     adapter = kind if isinstance(kind, TypeAdapter) else TypeAdapter(kind)
 
+    @complaining  # Pydantic lets a validator's ToolError through.
     def decode(value: Any) -> Any:
         if _LONG_NUMBER.search(text := dump(value)):
             text = dump(_with_digits(value, [schema], schema))

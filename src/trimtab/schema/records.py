@@ -45,8 +45,15 @@ def _default_of(field: Any) -> Callable[[], Any]:
     return lambda: field.get_default(call_default_factory=True)
 
 
-def with_supplied(members: list[Member], values: dict[str, Any]) -> dict[str, Any]:
-    return {each.name: each.supply() for each in members if each.supply and each.name not in values} | values
+def supplies_of(members: list[Member]) -> dict[str, Callable[[], Any]]:
+    return {each.name: each.supply for each in members if each.supply}
+
+
+def filled(values: dict[str, Any], supplies: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+    """The values, with each default that is missing and that Python would not fill in by itself."""
+    if not supplies:
+        return values
+    return {name: supply() for name, supply in supplies.items() if name not in values} | values
 
 
 def is_record(cls: type) -> bool:

@@ -7,29 +7,31 @@ import typing
 from collections import abc
 from decimal import Decimal
 from enum import Enum
+from functools import partial
+from itertools import combinations
 from typing import Any, get_args, get_origin
 
-from msgspec import NODEFAULT, Struct, UnsetType
+from msgspec import NODEFAULT, Struct, UnsetType, convert
 from msgspec.structs import replace
 
 from trimtab.core.context import Context
 from trimtab.schema.constraints import as_json, decimal_node, key_node, limited, read_notes, requiring
 from trimtab.schema.docstrings import read_docstring
-from trimtab.schema.jsontext import JSON_TYPES, InvalidValue, identity, plain, read_number
-from trimtab.schema.keywords import FORMAT_OF, reader
-from trimtab.schema.records import Member, is_record, members_of, with_supplied
+from trimtab.schema.jsontext import JSON_TYPES, InvalidValue, complaining, identity, plain, read_number
+from trimtab.schema.keywords import FORMAT_OF
+from trimtab.schema.records import Member, filled, is_record, members_of, supplies_of
 from trimtab.schema.scopes import Resolved, Scope, resolve, typing_name
 from trimtab.schema.tree import (
     MAX_NESTING,
+    PROSE,
     TOO_LARGE,
     Hook,
     Node,
     Outline,
     Unsupported,
-    cycle,
-    define,
+    any_of,
     follow,
-    require_distinct,
+    map_children,
     without,
 )
 
@@ -40,7 +42,12 @@ _SCALARS: dict[type, Node] = {
     float: {"type": "number", Hook.BUILD: lambda n: float(read_number(str(n)) if type(n) is int else n)},
     str: {"type": "string"},
     **{
-        kind: {"type": "string", "format": name, Hook.TYPED_FORMAT: name, Hook.BUILD: reader(kind)}
+        kind: {
+            "type": "string",
+            "format": name,
+            Hook.TYPED_FORMAT: name,
+            Hook.BUILD: partial(convert, type=kind),
+        }
         for kind, name in FORMAT_OF.items()
     },
 }
@@ -71,7 +78,7 @@ def _is_pydantic(annotation: Resolved) -> bool:
     return is_own or (bool(annotation.notes) and read_notes(annotation.notes).needs_pydantic)
 
 
-def _collected(cls: type, items: list[Any]) -> Any:
+def _as_set(cls: type, items: list[Any]) -> Any:
     try:
         return cls(items)
     except TypeError as error:
@@ -82,17 +89,18 @@ class Shaper(Outline):
     """Makes one schema, and keeps it within bounds."""
 
     def __init__(self, *, is_answer: bool = False) -> None:
-        super().__init__(is_answer)
+        super().__init__(is_answer=is_answer)
         self._lax = False
         self._open: list[tuple[Any, str | None]] = []
         """The meaning of each type that is being written out, and its name if it is a record."""
         self._defined: list[tuple[Any, str]] = []
+        """The meaning of each type that contains itself, and its name in `defs`."""
 
     def root(self, annotation: Resolved) -> Node:
         node = self.shape(annotation)
         node = node | ({"$defs": self.defs} if self.defs else {}) | ({Hook.LAX: True} if self._lax else {})
         while self.unions:
-            require_distinct([follow(node, m["$ref"]) if "$ref" in m else m for m in self.unions.pop()])
+            _require_distinct([follow(node, m["$ref"]) if "$ref" in m else m for m in self.unions.pop()])
         return node
 
     def shape(self, annotation: Resolved, outer_limits: dict[str, Any] | None = None) -> Node:
@@ -129,9 +137,8 @@ class Shaper(Outline):
         if (meaning, record) in self._open and not defined():
             path = [name for _, name in self._open[self._open.index((meaning, record)) :] if name]
             if record or not path:  # A cycle that passes through a record is cut there.
-                if not self.is_answer:
-                    raise cycle([*path, record] if record else [type_name(kind)])
-                self._defined.append((meaning, define(self.defs, record or "Value")))
+                cycle = [*path, record] if record else [type_name(kind)]
+                self._defined.append((meaning, self.define(record or "Value", cycle)))
         if not (name := defined()):
             self._open.append((meaning, record))
             if is_union(kind):
@@ -139,7 +146,7 @@ class Shaper(Outline):
             else:
                 node = limited(self.single(kind, scope), limits)
             self._open.pop()
-            if not (name := defined()):
+            if not (name := defined()):  # It was not met again inside itself.
                 return node
             self.defs[name] = node
         return {"$ref": f"#/$defs/{name}"}
@@ -162,12 +169,8 @@ class Shaper(Outline):
             if issubclass(cls, Enum):
                 return _choices(tuple(cls.__members__.values())) | {Hook.CLASS_NAME: cls.__name__}
             if is_record(cls):
-                return self.record(
-                    cls,
-                    replace(scope, variables={**scope.variables, "Self": (kind, scope)}).enter(
-                        cls, arguments
-                    ),
-                )
+                with_self = replace(scope, variables={**scope.variables, "Self": (kind, scope)})
+                return self.record(cls, with_self.enter(cls, arguments))
             if "pathlib" in sys.modules and issubclass(cls, sys.modules["pathlib"].PurePath):
                 return {"type": "string", "minLength": 1, Hook.BUILD: cls}  # Path("") is the current folder.
         raise Unsupported(f"{type_name(kind)} has no JSON form")
@@ -175,9 +178,8 @@ class Shaper(Outline):
     def union(self, arguments: tuple[Any, ...], scope: Scope, limits: dict[str, Any]) -> Node:
         members = [resolve(argument, scope) for argument in arguments if argument is not UnsetType]
         kinds = [member.type for member in members]
-        if (
-            int in kinds and float in kinds[: kinds.index(int)]
-        ):  # The first match wins, and float takes any integer.
+        # The first match wins, and float takes any integer.
+        if int in kinds and float in kinds[: kinds.index(int)]:
             members.insert(kinds.index(float), members.pop(kinds.index(int)))
         shaped = [self.shape(each, None if each.type is type(None) else limits) for each in members]
         if len(theirs := [index for index, each in enumerate(members) if _is_pydantic(each)]) > 1:
@@ -187,8 +189,7 @@ class Shaper(Outline):
             union = typing.Union[tuple(annotated(members[index], limits) for index in theirs)]  # type: ignore[valid-type]  # noqa: UP007
             decode = decoder(union, {"anyOf": [shaped[index] for index in theirs], "$defs": self.defs})
             shaped = [node | {Hook.DECODE: decode} if n in theirs else node for n, node in enumerate(shaped)]
-        nodes = [part for node in shaped for part in (node["anyOf"] if node.keys() == {"anyOf"} else [node])]
-        self.unions.append(nodes)
+        self.unions.append(nodes := any_of(shaped))
         return nodes[0] if len(nodes) == 1 else {"anyOf": nodes}
 
     def array(self, kind: Any, cls: type, scope: Scope) -> Node:
@@ -205,9 +206,10 @@ class Shaper(Outline):
                 raise Unsupported(f"a set cannot hold {type_name(item.type)}, which is not hashable")
         if is_fixed:
             node |= {"minItems": len(arguments), "maxItems": len(arguments)}
+        build: Any = cls
         if cls in (set, frozenset):
-            node["uniqueItems"] = True
-        return node | {Hook.BUILD: lambda items: _collected(cls, items if arguments else plain(items))}
+            node["uniqueItems"], build = True, partial(_as_set, cls)
+        return node | {Hook.BUILD: build if arguments else lambda items: build(plain(items))}
 
     def map(self, kind: Any, cls: type, scope: Scope) -> Node:
         if not get_args(kind):
@@ -225,7 +227,9 @@ class Shaper(Outline):
         docstring = vars(cls).get("__doc__")
         # Dataclasses and named tuples that have no docstring are given their signature as one.
         prose = read_docstring(None if str(docstring).startswith(f"{cls.__name__}(") else docstring)
-        properties: dict[str, Node] = {}
+        config = cls.__struct_config__ if issubclass(cls, Struct) else None
+        tag = {config.tag_field: _choices((config.tag,))} if config and config.tag is not None else {}
+        properties: dict[Any, Node] = dict(tag)
         for member in members:
             try:
                 node = self.shape(member.annotation)
@@ -234,11 +238,11 @@ class Shaper(Outline):
                     raise
                 raise Unsupported(f"in {cls.__name__}.{member.name}, {error}") from error
             properties[member.key] = as_property(member, node, prose.parameters.get(member.name))
-        node = object_node(members, properties, lambda values: cls(**with_supplied(members, values)))
+        supplies = supplies_of(members)
+        node = object_node(members, properties, complaining(lambda given: cls(**filled(given, supplies))))
         node[Hook.CLASS_NAME] = cls.__name__
-        if issubclass(cls, Struct) and (config := cls.__struct_config__).tag is not None:
-            node["properties"] = {config.tag_field: _choices((config.tag,)), **properties}
-            node["required"] = [config.tag_field, *node.get("required", ())]
+        if tag:
+            node["required"] = [*tag, *node.get("required", ())]
         return {**node, "description": prose.description} if prose.description else node
 
 
@@ -257,15 +261,30 @@ def object_node(members: list[Member], properties: dict[str, Node], build: abc.C
     names = {member.key: member.name for member in members}
     if len(names) < len(members):
         raise Unsupported("two of its members have the same name in JSON")
+
+    def renaming(values: dict[str, Any]) -> Any:
+        return build({names[key]: values[key] for key in values if key in names})
+
     required = [member.key for member in members if member.required]
-    node: Node = {
-        "type": "object",
-        "properties": properties,
-        "required": required,
-        "additionalProperties": False,
-        Hook.BUILD: lambda values: build({names[key]: values[key] for key in values if key in names}),
-    }
+    node: Node = {"type": "object", "properties": properties, "required": required}
+    node["additionalProperties"] = False
+    node[Hook.BUILD] = build if list(properties) == list(names.values()) else renaming
     return node if required else without(node, "required")
+
+
+def _require_distinct(members: list[Node]) -> None:
+    """Refuses a union of classes that look alike in JSON, since the first would always be built."""
+
+    def shape(node: Node) -> Node:
+        return map_children(without(node, *Hook, *PROSE), shape) | {"required": set(node.get("required", ()))}
+
+    classes = [(each[Hook.CLASS_NAME], shape(each)) for each in members if Hook.CLASS_NAME in each]
+    for (earlier, other), (name, own) in combinations(classes, 2):
+        if own == other and name != earlier and "properties" in own:
+            raise Unsupported(
+                f"{earlier} and {name} have the same fields, so JSON cannot say which is meant; "
+                f"give each a field such as kind: Literal[{name.lower()!r}]"
+            )
 
 
 def _choices(options: tuple[Any, ...]) -> Node:

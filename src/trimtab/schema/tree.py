@@ -1,8 +1,9 @@
-"""Walking a JSON Schema: its subschemas, its references, and the hooks that typed nodes carry."""
+"""Reading and walking a JSON Schema: its keywords, subschemas and references, and the hooks on it."""
 
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
+from urllib.parse import unquote
 
 from trimtab.core.request import JsonSchema
 
@@ -30,42 +31,52 @@ class Unsupported(Exception):
     """Why a type or schema cannot be used. Whoever catches it knows whose it is, and says so."""
 
 
-class Outline:
-    """What the parts of one schema share while it is made from a type."""
-
-    def __init__(self, is_answer: bool) -> None:
-        self.is_answer = is_answer
-        self.nodes = 0
-        self.defs: Node = {}
-        """The parts that contain themselves."""
-        self.unions: list[list[Node]] = []
-
-    def count(self) -> None:
-        self.nodes += 1
-        if self.nodes > MAX_NODES:
-            raise Unsupported(TOO_LARGE)
-
-    def require_answer(self, reason: str) -> None:
-        """Only an answer may contain itself, mix types in a tuple, or have keys that are not strings."""
-        if not self.is_answer:
-            raise Unsupported(reason)
-
-
-_ONE = {
-    "items",
-    "additionalItems",
-    "additionalProperties",
-    "propertyNames",
-    "contains",
-    "not",
-    "if",
-    "then",
-    "else",
-}
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+_ONE = {"items", "additionalItems", "contains", "additionalProperties", "propertyNames"}
+_ONE |= {"not", "if", "then", "else"}
 _LISTS = {"anyOf", "oneOf", "allOf", "prefixItems", "items"}
 _MAPS = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
 SUBSCHEMAS = frozenset(_ONE | _LISTS | _MAPS)
 """The keywords that hold other schemas."""
+
+
+def type_names(node: Any) -> list[str]:
+    """The JSON types that a node declares; none if it leaves that open."""
+    declared = node.get("type", []) if isinstance(node, dict) else []
+    names = [declared] if isinstance(declared, str) else list(declared)
+    for name in names:
+        if name not in TYPES:
+            raise Unsupported(f"{name!r} is not a JSON Schema type; those are {', '.join(TYPES)}")
+    return names
+
+
+def choices(node: Node) -> Any:
+    """The only values that a node allows; none if it does not list them."""
+    return [node["const"]] if "const" in node else node.get("enum", ())
+
+
+def is_tag(node: Any) -> bool:
+    """Whether a property has one possible value, as the tag of a union's member does."""
+    return isinstance(node, dict) and len(choices(node)) == 1
+
+
+def required_names(node: Node) -> list[str]:
+    """Draft 3 wrote `required: true` on the property itself, and some servers still do. That is ignored."""
+    required = node.get("required")
+    return required if isinstance(required, list) else []
+
+
+def item_schemas(node: Node) -> tuple[Any, Any]:
+    """The schemas of an array's leading items, and of the rest."""
+    rest = node.get("items", True)
+    if isinstance(rest, list):  # As drafts before 2020 write a tuple.
+        return rest, node.get("additionalItems", True)
+    return node.get("prefixItems", []), rest
+
+
+def any_of(members: list[Node]) -> list[Node]:
+    """The members of a union, with those of any bare union among them in its place."""
+    return [part for each in members for part in (each["anyOf"] if each.keys() == {"anyOf"} else [each])]
 
 
 def map_children(node: Node, change: Callable[[Node], Any]) -> Node:
@@ -89,6 +100,10 @@ def without(node: Node, *keys: Any) -> Node:
     return {key: value for key, value in node.items() if key not in keys}
 
 
+def only(node: Node, *keys: Any) -> Node:
+    return {key: node[key] for key in keys if key in node}
+
+
 def published(node: Node, *, named: bool = False) -> JsonSchema:
     """The schema as a model sees it. With `named`, a class's name is its title."""
     title = {"title": node[Hook.CLASS_NAME]} if named and Hook.CLASS_NAME in node else {}
@@ -103,7 +118,7 @@ def standard(node: Node) -> Node:
         return node
     del node["nullable"]
     if not node.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf", "const", "not")):
-        outer = {key: node[key] for key in (*PROSE, "$defs", "definitions") if key in node}
+        outer = only(node, *PROSE, "$defs", "definitions")
         return {**outer, "anyOf": [without(node, *outer), {"type": "null"}]}
     for keyword, null in (("type", "null"), ("enum", None)):
         if keyword in node:
@@ -112,94 +127,20 @@ def standard(node: Node) -> Node:
     return node
 
 
-def require_distinct(members: list[Node]) -> None:
-    """Refuses a union of classes that look alike in JSON, since the first would always be built."""
-
-    def shape(node: Node) -> Node:
-        node = map_children({k: v for k, v in node.items() if type(k) is not Hook and k not in PROSE}, shape)
-        return node | {"required": set(node.get("required", ()))}
-
-    classes = [(each[Hook.CLASS_NAME], shape(each)) for each in members if Hook.CLASS_NAME in each]
-    for index, (name, own) in enumerate(classes):
-        for earlier, other in classes[:index]:
-            if own == other and name != earlier and "properties" in own:
-                raise Unsupported(
-                    f"{earlier} and {name} have the same fields, so JSON cannot say which is meant; "
-                    f"give each a field such as kind: Literal[{name.lower()!r}]"
-                )
-
-
 def follow(root: Node, ref: str) -> Any:
     """The target of a `$ref`. Nothing is ever fetched."""
     if ref != "#" and not ref.startswith("#/"):
         raise Unsupported(
             f"the reference {ref!r} does not start with '#/', so is not a path inside the schema"
         )
-    pointer = ref
-    if "%" in ref:
-        from urllib.parse import unquote
-
-        pointer = unquote(ref)
     target: Any = root
     try:
-        for step in pointer.split("/")[1:]:
-            target = target[
-                int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
-            ]
+        for step in unquote(ref).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(name) if isinstance(target, list) else name]
     except (LookupError, TypeError, ValueError):
         raise Unsupported(f"the reference {ref!r} points at nothing") from None
     return target
-
-
-def cycle(names: list[str]) -> Unsupported:
-    return Unsupported(f"it contains itself ({' -> '.join(names)}), which only an answer may")
-
-
-def define(defs: Node, name: str) -> str:
-    """Reserve a place in `defs` for a schema that contains itself, and return its name there."""
-    while name in defs:
-        name += "_"
-    defs[name] = {}
-    return name
-
-
-def inlined(root: Node, defs: Node | None = None) -> Node:
-    """The schema with every `$ref` replaced by its target. Those that contain themselves go in `defs`."""
-    count = 0
-    names: dict[str, str] = {}
-
-    def visit(node: Node, trail: tuple[str, ...]) -> Node:
-        nonlocal count
-        count += 1
-        if count > MAX_NODES:
-            raise Unsupported(TOO_LARGE)
-        own = map_children(without(node, "$ref", "$defs", "definitions"), lambda child: visit(child, trail))
-        if (ref := node.get("$ref")) is None:
-            return own
-        if ref in trail and ref not in names:
-            path = [step.rpartition("/")[2] for step in (*trail[trail.index(ref) :], ref)]
-            if defs is None:
-                raise cycle(path)
-            names[ref] = define(defs, path[0])
-        if ref not in names:
-            if not isinstance(target := follow(root, ref), dict):
-                return own if target else {"not": {}}
-            target = visit(target, (*trail, ref))
-            if defs is None or ref not in names:
-                clash = (own.keys() & target.keys()) - set(PROSE)
-                return {**own, "allOf": [target, *own.get("allOf", ())]} if clash else {**target, **own}
-            defs[names[ref]] = target
-        return {**own, "$ref": f"#/$defs/{names[ref]}"}
-
-    return visit(root, ())
-
-
-def item_schemas(node: Node) -> tuple[Any, Any]:
-    """The schemas of an array's leading items, and of the rest."""
-    rest = node.get("items", True)
-    if isinstance(rest, list):  # As drafts before 2020 write a tuple.
-        return rest, node.get("additionalItems", True)
-    return node.get("prefixItems", []), rest
 
 
 def without_labels(value: Any) -> Any:
@@ -211,3 +152,55 @@ def without_labels(value: Any) -> Any:
     # A property that is itself called `title` has a schema as its value, and so is kept.
     labels = {key for key, kind in (("title", str), ("examples", list)) if isinstance(value.get(key), kind)}
     return {key: without_labels(item) for key, item in value.items() if key not in labels}
+
+
+class Outline:
+    """What the parts of one schema share while they are written out in place."""
+
+    def __init__(self, *, is_answer: bool = False) -> None:
+        self.is_answer = is_answer
+        self.nodes = 0
+        self.defs: Node = {}
+        """The parts that contain themselves."""
+        self.unions: list[list[Node]] = []
+        """The members of each union, to be told apart once all of `defs` is written."""
+
+    def count(self) -> None:
+        self.nodes += 1
+        if self.nodes > MAX_NODES:
+            raise Unsupported(TOO_LARGE)
+
+    def require_answer(self, reason: str) -> None:
+        """Only an answer may contain itself, mix types in a tuple, or have keys that are not strings."""
+        if not self.is_answer:
+            raise Unsupported(reason)
+
+    def define(self, name: str, cycle: list[str]) -> str:
+        """Reserve a place in `defs` for a schema that contains itself, and return its name there."""
+        self.require_answer(f"it contains itself ({' -> '.join(cycle)}), which only an answer may")
+        while name in self.defs:
+            name += "_"
+        self.defs[name] = {}
+        return name
+
+    def inline(self, root: Node) -> Node:
+        """The schema with every `$ref` replaced by its target. Those that contain themselves go in `defs`."""
+        names: dict[str, str] = {}
+
+        def visit(node: Node, trail: tuple[str, ...]) -> Node:
+            own = map_children(without(node, "$ref", "$defs", "definitions"), lambda part: visit(part, trail))
+            if (ref := node.get("$ref")) is None or not isinstance(target := follow(root, ref), dict):
+                self.count()
+                return own if ref is None or target else {"not": {}}
+            if ref in trail and ref not in names:
+                cycle = [step.rpartition("/")[2] for step in (*trail[trail.index(ref) :], ref)]
+                names[ref] = self.define(cycle[0], cycle)
+            if ref not in names:
+                target = visit(target, (*trail, ref))
+                if ref not in names:  # It was not met again inside itself.
+                    clash = (own.keys() & target.keys()) - set(PROSE)
+                    return {**own, "allOf": [target, *own.get("allOf", ())]} if clash else target | own
+                self.defs[names[ref]] = target
+            return {**own, "$ref": f"#/$defs/{names[ref]}"}
+
+        return visit(root, ())

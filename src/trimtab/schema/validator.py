@@ -1,27 +1,36 @@
 """Compiles a JSON Schema into one function that checks a parsed value and returns what it stands for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from decimal import Decimal
-from functools import partial
-from typing import Any, NoReturn
+from itertools import chain, repeat
+from typing import Any, NoReturn, cast
 
-from trimtab.core.errors import ToolError
 from trimtab.schema.jsontext import JSON_TYPES, TOO_DEEP, InvalidValue, clip, plain, show
-from trimtab.schema.keywords import CONSTRAINTS, FORMAT_OF, is_regex, phrase, python_format, regex, test_for
-from trimtab.schema.tree import Hook, Node, Unsupported, follow, item_schemas
+from trimtab.schema.keywords import (
+    CONSTRAINTS,
+    FORMAT_OF,
+    NUMBERS,
+    is_regex,
+    phrase,
+    python_format,
+    regex,
+    test_for,
+)
+from trimtab.schema.tree import (
+    Hook,
+    Node,
+    Unsupported,
+    follow,
+    is_tag,
+    item_schemas,
+    required_names,
+    type_names,
+)
 
 Check = Callable[[Any], Any]
 
-_NOUNS = {
-    "null": "null",
-    "boolean": "true or false",
-    "integer": "an integer",
-    "number": "a number",
-    "string": "a string",
-    "array": "an array",
-    "object": "an object",
-}
+_NOUNS = {"null": "null", "boolean": "true or false", "number": "a number", "string": "a string"}
 _OBJECT = {"properties", "required", "additionalProperties", "patternProperties", "propertyNames"}
 _ARRAY = {"items", "prefixItems"}
 _DEPENDENT = ("dependentRequired", "dependentSchemas", "dependencies")
@@ -34,9 +43,10 @@ _outcomes: ContextVar[dict[tuple[int, int], tuple[Any, InvalidValue | None]]] = 
 
 
 def compile_schema(schema: Any, *, root: Node | None = None, builds: bool = True) -> Check:
-    """`root` is where references start, if `schema` is a part of a larger one.
+    """Raises `Unsupported` for a schema that cannot be checked.
 
-    For `builds`, see `fitting`.
+    `root` is where references start, if `schema` is a part of a larger one. Without `builds`, hooks are not
+    run.
     """
     compiler = _Compiler(root or schema, builds)
     try:
@@ -59,19 +69,19 @@ def compile_schema(schema: Any, *, root: Node | None = None, builds: bool = True
 def fitting(root: Node) -> Callable[[Any, Any], bool]:
     """A test of a value against any part of `root`.
 
-    It runs none of the user's code, nor Pydantic's patterns.
+    It runs no code of the user's, nor Pydantic's patterns.
     """
     known: dict[int, tuple[Any, Check]] = {}
 
     def fits(node: Any, value: Any) -> bool:
         if id(node) not in known:  # Holding the node keeps its id its own.
             known[id(node)] = node, compile_schema(node, root=root, builds=False)
-        return passes(known[id(node)][1], value)
+        return _passes(known[id(node)][1], value)
 
     return fits
 
 
-def passes(check: Check, value: Any) -> bool:
+def _passes(check: Check, value: Any) -> bool:
     try:
         check(value)
     except InvalidValue:
@@ -79,37 +89,17 @@ def passes(check: Check, value: Any) -> bool:
     return True
 
 
-def type_names(node: Any) -> list[str]:
-    """The JSON types that a node declares; none if it leaves that open."""
-    declared = node.get("type", []) if isinstance(node, dict) else []
-    names = [declared] if isinstance(declared, str) else list(declared)
-    for name in names:
-        if name not in _NOUNS:
-            raise Unsupported(f"{name!r} is not a JSON Schema type; those are {', '.join(_NOUNS)}")
-    return names
-
-
-def is_tag(node: Any) -> bool:
-    """Whether a property has one possible value, as the tag of a union's member does."""
-    return isinstance(node, dict) and ("const" in node or len(node.get("enum", ())) == 1)
-
-
 def _wrong_type(names: list[str], value: Any) -> InvalidValue:
-    return InvalidValue(f"expected {' or '.join(_NOUNS[name] for name in names)}, got {show(value)}")
+    expected = " or ".join(_NOUNS.get(name, f"an {name}") for name in names)
+    return InvalidValue(f"expected {expected}, got {show(value)}")
+
+
+def unknown_name(names: Iterable[str], *path: str) -> InvalidValue:
+    return InvalidValue(f"unknown name; the names here are: {clip(', '.join(names), 500) or 'none'}", path)
 
 
 def _refuse(value: Any) -> NoReturn:
     raise InvalidValue("no value is allowed here")
-
-
-def complaining(build: Check, value: Any) -> Any:
-    """Run the user's code. What Pydantic takes for a complaint is for the model; any other error is a bug."""
-    try:
-        return build(value)
-    except InvalidValue:
-        raise
-    except (ValueError, AssertionError, ToolError) as error:
-        raise InvalidValue(clip(str(error), 500) or "the value was not accepted") from error
 
 
 class _Compiler:
@@ -125,7 +115,7 @@ class _Compiler:
         if not isinstance(node, dict):
             raise Unsupported(f"{node!r} stands where a schema should be")
         if self.builds and Hook.DECODE in node:
-            return partial(complaining, node[Hook.DECODE])
+            return cast(Check, node[Hook.DECODE])
         names = type_names(node)
         kinds = {kind for kind, name in JSON_TYPES.items() if name in names or not names}
         if "number" in names:
@@ -134,7 +124,8 @@ class _Compiler:
         build = node.get(Hook.BUILD) if self.builds else None
         # A reader checks the value's parts. A typed node has one at most, which also builds them.
         readers = self.readers(node)
-        read = readers.pop() if readers else None if build else plain
+        may_hold_decimals = not kinds.isdisjoint((Decimal, list, dict))
+        read = readers.pop() if readers else plain if may_hold_decimals and not build else None
         rules += readers
 
         def check(value: Any) -> Any:
@@ -146,17 +137,17 @@ class _Compiler:
                 rule(value)
             if read is not None:
                 value = read(value)
-            return value if build is None else complaining(build, value)
+            return value if build is None else build(value)
 
         return check
 
     def constraints(self, node: Node) -> list[Check]:
         rules = []
         for keyword, argument in node.items():
-            if keyword not in CONSTRAINTS or (
-                keyword == "pattern" and not (self.builds or is_regex(argument))
-            ):
+            if keyword not in CONSTRAINTS:
                 continue
+            if keyword == "pattern" and not (self.builds or is_regex(argument)):
+                continue  # It is Pydantic's, in a dialect that only Pydantic reads.
             if keyword == "format" and node.get(Hook.TYPED_FORMAT) == argument:
                 if argument in FORMAT_OF.values():
                     rules.append(_rule(*python_format(argument)))
@@ -179,10 +170,10 @@ class _Compiler:
         rules = [self.compile(part) for part in node.get("allOf", ())]
         if "not" in node:
             banned = self.compile(node["not"])
-            rules.append(_rule(lambda value: not passes(banned, value), "not match the schema under 'not'"))
+            rules.append(_rule(lambda value: not _passes(banned, value), "not match the schema under 'not'"))
         if "if" in node:
             test, then, otherwise = (self.compile(node.get(key, True)) for key in ("if", "then", "else"))
-            rules.append(lambda value: then(value) if passes(test, value) else otherwise(value))
+            rules.append(lambda value: then(value) if _passes(test, value) else otherwise(value))
         if "contains" in node:
             rules.append(self.contains(node))
         for keyword in _DEPENDENT:
@@ -197,23 +188,17 @@ class _Compiler:
         wanted = self.compile(node["contains"])
         least, most = node.get("minContains", 1), node.get("maxContains", float("inf"))
         return _rule(
-            lambda value: type(value) is not list or least <= sum(passes(wanted, v) for v in value) <= most,
+            lambda value: type(value) is not list or least <= sum(_passes(wanted, v) for v in value) <= most,
             f"have from {least} to {most} items that match the schema under 'contains'",
         )
 
     def readers(self, node: Node) -> list[Check]:
-        readers = []
-        if "$ref" in node:
-            readers.append(self.reference(node["$ref"]))
+        readers = [self.reference(node["$ref"])] if "$ref" in node else []
         if not _OBJECT.isdisjoint(node):
             readers.append(self.object(node))
         if not _ARRAY.isdisjoint(node):
             readers.append(self.array(node))
-        if "anyOf" in node:
-            readers.append(self.union(node["anyOf"], exactly_one=False))
-        if "oneOf" in node:
-            readers.append(self.union(node["oneOf"], exactly_one=True))
-        return readers
+        return readers + [self.union(node[key], key == "oneOf") for key in ("anyOf", "oneOf") if key in node]
 
     def reference(self, ref: str) -> Check:
         refs = self.refs
@@ -240,11 +225,9 @@ class _Compiler:
     def object(self, node: Node) -> Check:
         properties = node.get("properties", {})
         fields = {name: self.compile(child) for name, child in properties.items()}
-        required = node.get("required", [])
-        if isinstance(required, bool):  # Draft 3's way to mark a property, which some servers still write.
-            required = []
-        if not isinstance(required, list):
-            raise Unsupported(f"'required' must be a list of names, not {required!r}")
+        if not isinstance(node.get("required", []), list | bool):
+            raise Unsupported(f"'required' must be a list of names, not {node['required']!r}")
+        required = required_names(node)
         patterns = [
             (regex(key), self.compile(child)) for key, child in node.get("patternProperties", {}).items()
         ]
@@ -259,9 +242,7 @@ class _Compiler:
             if key in fields:
                 checks.append(fields[key])
             if not checks and extra is False:
-                raise InvalidValue(
-                    f"unknown name; the names here are: {clip(', '.join(fields), 500) or 'none'}"
-                )
+                raise unknown_name(fields)
             return [check(item) for check in checks or [read_extra]][-1]
 
         direct = {} if patterns else fields
@@ -298,8 +279,8 @@ class _Compiler:
                 return plain(value)
             result = []
             try:
-                for index, item in enumerate(value):
-                    result.append((read_first[index] if index < len(read_first) else read_rest)(item))
+                for check, item in zip(chain(read_first, repeat(read_rest)), value, strict=False):
+                    result.append(check(item))
             except InvalidValue as error:
                 error.path = (len(result), *error.path)
                 raise
@@ -307,37 +288,27 @@ class _Compiler:
 
         return read
 
-    def union(self, members: list[Any], *, exactly_one: bool) -> Check:
-        compiled = [(type_names(member), (member, self.compile(member))) for member in members]
-        declared = list(dict.fromkeys(name for names, _ in compiled for name in names))
+    def union(self, members: list[Any], exactly_one: bool) -> Check:
+        pairs = [(member, self.compile(member)) for member in members]
+        declared = list(dict.fromkeys(name for member in members for name in type_names(member)))
         # Only members that could take the value's JSON type are tried, so only they complain.
-        candidates = {
-            kind: [
-                pair
-                for names, pair in compiled
-                if not names or name in names or {name, *names} >= {"integer", "number"}
-            ]
-            for kind, name in JSON_TYPES.items()
-        }
+        by_type = {kind: [pair for pair in pairs if _could_take(pair[0], kind)] for kind in JSON_TYPES}
         # Pydantic coerces values and ignores unknown keys, so it could take what was meant for another
         # member.
-        # Members whose schemas fit go first, and those that Pydantic decodes get any value that no other can.
+        # So members whose schemas fit go first, and Pydantic's get any value that no other could take.
         fits = self.fits
-        lax = [pair for _, pair in compiled if fits and Hook.DECODE in pair[0]]
-        tags = {
-            (name,)
-            for member in members
-            if isinstance(member, dict)
-            for name, child in member.get("properties", {}).items()
-            if is_tag(child)
-        }
+        lax = [pair for pair in pairs if fits and Hook.DECODE in pair[0]]
+        objects = [member.get("properties", {}) for member in members if isinstance(member, dict)]
+        tags = {(name,) for properties in objects for name, child in properties.items() if is_tag(child)}
 
         def read(value: Any) -> Any:
+            candidates = by_type[type(value)] or lax
+            if len(candidates) == 1:
+                return candidates[0][1](value)
+            if fits:
+                candidates = sorted(candidates, key=lambda pair: not fits(pair[0], value))
             results, errors = [], []
-            pairs = candidates[type(value)] or lax
-            if fits and len(pairs) > 1:
-                pairs = sorted(pairs, key=lambda pair: not fits(pair[0], value))
-            for _, check in pairs:
+            for _, check in candidates:
                 try:
                     results.append(check(value))
                 except InvalidValue as error:
@@ -350,6 +321,7 @@ class _Compiler:
                 raise InvalidValue("must match exactly one of the alternatives, but matches several")
             if not errors:
                 raise _wrong_type(declared, value)
+            # A member whose tag differs was not meant, so its complaint is left out.
             errors = [error for error in errors if error.path not in tags] or errors
             reasons = dict.fromkeys(clip(str(error), 200) for error in errors)
             if len(reasons) == 1:
@@ -359,14 +331,16 @@ class _Compiler:
         return read
 
 
+def _could_take(member: Any, kind: type) -> bool:
+    """By its declared types alone. Any number may turn out to be an integer, as 3.0 is."""
+    names, own = type_names(member), {"integer", "number"} if kind in NUMBERS else {JSON_TYPES[kind]}
+    return not names or not own.isdisjoint(names)
+
+
 def _rule(test: Callable[[Any], object], demand: str) -> Check:
     def rule(value: Any) -> None:
         if not test(value):
-            got = (
-                f"{len(value)}"
-                if isinstance(value, list | dict) and demand.startswith("have at")
-                else show(value)
-            )
-            raise InvalidValue(f"must {demand}, got {got}")
+            is_counted = isinstance(value, list | dict) and demand.startswith("have at")
+            raise InvalidValue(f"must {demand}, got {len(value) if is_counted else show(value)}")
 
     return rule

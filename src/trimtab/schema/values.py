@@ -1,4 +1,4 @@
-"""Typed answers, hand-written schemas and tool results: the ways that values cross to and from JSON."""
+"""An answer from JSON to its type, and a tool's result to JSON."""
 
 import math
 import os
@@ -11,12 +11,12 @@ import msgspec
 from trimtab.core.errors import ToolDerivationError
 from trimtab.core.request import JsonSchema
 from trimtab.core.text import well_formed, well_formed_json
-from trimtab.schema.handwritten import answer_schema, raw_schema
+from trimtab.schema.handwritten import handwritten
 from trimtab.schema.jsontext import InvalidValue, dump, parse
 from trimtab.schema.mending import Reader
 from trimtab.schema.tree import Unsupported, follow, published, without
 
-__all__ = ["InvalidValue", "TypeCodec", "encode_result", "handwritten"]
+__all__ = ["InvalidValue", "TypeCodec", "encode_result"]
 _INFINITIES = {math.inf: "Infinity", -math.inf: "-Infinity"}
 
 
@@ -51,15 +51,6 @@ class TypeCodec:
         parsed = parse(json_text)
         value, accepted = self._reader.read(parsed)
         return value, json_text if accepted is parsed else dump(accepted)
-
-
-def handwritten(schema: JsonSchema, *, is_answer: bool) -> tuple[JsonSchema, Reader]:
-    """A private copy of a user's schema for an answer or a tool, and its reader."""
-    try:
-        schema = answer_schema(schema) if is_answer else raw_schema(schema)
-        return schema, Reader(schema, null_is_absent=not is_answer)
-    except Unsupported as error:
-        raise ToolDerivationError(f"Cannot use this JSON Schema: {error}. Change that part of it.") from error
 
 
 def encode_result(value: Any) -> str:
