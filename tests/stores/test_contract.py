@@ -155,11 +155,12 @@ class Contract:
         epoch = store.create(new("a"), [])
 
         async def main():
-            for _ in range(20):
+            for n in range(60):
                 task = asyncio.create_task(
                     store.aappend(commit("a", len(store.read("a")), b"1", b"2", epoch=epoch))
                 )
-                await asyncio.sleep(0)
+                for _ in range(1 + n % 3):  # Before the write is queued, and after.
+                    await asyncio.sleep(0)
                 task.cancel()
 
         asyncio.run(main())

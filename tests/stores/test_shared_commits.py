@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -40,6 +41,22 @@ def test_threads_and_tasks_that_wait_share_one_transaction_and_the_writer_then_e
     assert batches == [[0], list(range(1, 10))]
     eventually(lambda: not writers[1].is_alive())
     assert asyncio.run(batcher.arun(5)) == -5
+
+
+def test_tasks_that_are_ready_together_share_a_transaction_though_the_writer_is_free():
+    batches = []
+    batcher = Batcher(lambda jobs: batches.append(jobs) or jobs)
+
+    async def task(n):
+        time.sleep(0.002)  # Like a send on a socket, this lets the writer's thread run.
+        return await batcher.arun(n)
+
+    async def tasks():
+        await batcher.arun(-1)
+        return await asyncio.gather(*map(task, range(20)))
+
+    assert asyncio.run(tasks()) == list(range(20))
+    assert len(batches) < 10
 
 
 def test_a_call_from_a_signal_handler_in_mid_write_fails_and_does_not_hang(tmp_path):

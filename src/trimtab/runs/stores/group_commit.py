@@ -66,6 +66,9 @@ class Batcher(Generic[J]):
         """Like `run`, but always on the writer thread."""
         import asyncio
 
+        # Let the loop's other ready tasks reach their writes too. The writer would otherwise start on the
+        # first few, and a busy loop would pay for ten times as many commits.
+        await asyncio.sleep(0)
         self._follow_gevent()
         reply = asyncio.get_running_loop().create_future()
         self._queue(job, reply)
