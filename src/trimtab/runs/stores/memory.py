@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from trimtab.core.process import watch_forks
 from trimtab.core.response import plus
 from trimtab.runs.machine.log import Outcome
-from trimtab.runs.machine.standing import Status, Summary
+from trimtab.runs.machine.standing import Status
 from trimtab.runs.stores import shared
 from trimtab.runs.stores.protocol import (
     Alike,
@@ -21,6 +21,7 @@ from trimtab.runs.stores.protocol import (
     NewRun,
     Piece,
     RunInfo,
+    Store,
     busy_run,
     page,
     part_of_conversation,
@@ -44,14 +45,16 @@ class _Stored:
 
     __slots__ = ("created_at", "drafts", "epoch", "events", "run", "strikes", "summary", "updated_at")
 
-    def __init__(self, run: NewRun, events: list[_Event]) -> None:
+    def __init__(self, run: NewRun | RunInfo, events: list[_Event]) -> None:
         self.run = run
         self.events = events
-        self.summary = Summary(due_at=run.due_at)
+        self.summary = run.summary
         self.strikes = 0
         self.drafts: list[Piece] = []
         self.epoch: int | None = None
         self.created_at = self.updated_at = time.time()
+        if isinstance(run, RunInfo):
+            self.created_at, self.updated_at = run.created_at, run.updated_at
 
     def info(self) -> RunInfo:
         run, summary = self.run, self.summary
@@ -82,7 +85,7 @@ class _Stored:
         )
 
 
-class MemoryStore:
+class MemoryStore(Store):
     """A `Store` in dictionaries, behind one lock."""
 
     blocking = False
@@ -108,40 +111,25 @@ class MemoryStore:
             for event in events
         ]
 
-    def _add(self, run: NewRun, events: Sequence[bytes]) -> _Stored | None:
-        if run.id in self._runs or (run.follows is not None and run.follows not in self._runs):
-            return None
+    def _add(self, run: NewRun | RunInfo, events: Sequence[bytes]) -> bool:
+        if run.id in self._runs or (
+            isinstance(run, NewRun) and run.follows and run.follows not in self._runs
+        ):
+            return False
         entry = self._runs[run.id] = _Stored(run, self._shared(events))
         self._children.setdefault(run.parent, {})[run.id] = entry
-        return entry
+        return True
 
     def create(self, run: NewRun, events: Sequence[bytes]) -> int | None:
         with self._lock:
             return self.claim(run.id) if self._add(run, events) else None
 
-    def submit(self, runs: Sequence[tuple[NewRun, Sequence[bytes]]]) -> None:
+    def submit(self, runs: Sequence[tuple[NewRun | RunInfo, Sequence[bytes]]]) -> None:
         with self._lock:
             for run, events in runs:
                 self._add(run, events)
 
-    def restore(self, runs: Sequence[tuple[RunInfo, Sequence[bytes]]]) -> None:
-        with self._lock:
-            for info, events in runs:
-                if entry := self._add(
-                    NewRun(
-                        info.id,
-                        info.agent,
-                        info.fingerprint,
-                        info.title,
-                        info.parent,
-                        info.labels,
-                        info.conversation,
-                        map=info.map,
-                    ),
-                    events,
-                ):
-                    entry.summary = info.summary
-                    entry.created_at, entry.updated_at = info.created_at, info.updated_at
+    restore = submit
 
     def claim(self, run_id: str) -> int:
         with self._lock:
@@ -171,9 +159,8 @@ class MemoryStore:
             # Read the clock first. Ctrl-C can strike at any call, so the changes below must make none.
             now, events = time.time(), self._shared(commit.events)
             entry.events += events
-            entry.strikes = (
-                0 if commit.release or entry.summary.turns != commit.summary.turns else entry.strikes
-            )
+            if commit.release or entry.summary.turns != commit.summary.turns:
+                entry.strikes = 0
             entry.summary, entry.updated_at = commit.summary, now
             if commit.release and commit.epoch:
                 entry.epoch = None
@@ -203,19 +190,11 @@ class MemoryStore:
                 root = entry
                 while root.run.parent is not None:
                     root = self._runs[root.run.parent]
-                if (
-                    root.run.agent in agents
-                    and not root.epoch
-                    and (
-                        root is entry
-                        or root.summary.phase == "suspended"
-                        or entry.summary.phase == "finished"
-                    )
-                ):
+                may_go_on = root is entry or root.summary.phase == "suspended"
+                if may_go_on and root.run.agent in agents and not root.epoch:
                     found[root.run.id] = root.info()
-        return sorted(found.values(), key=lambda info: (info.due_at == 0, info.due_at or 0))[
-            : limit * len(agents)
-        ]
+        by_urgency = sorted(found.values(), key=lambda info: (info.due_at == 0, info.due_at or 0))
+        return by_urgency[: limit * len(agents)]
 
     def put_drafts(self, drafts: Sequence[Piece]) -> None:
         for piece in drafts:
@@ -229,9 +208,6 @@ class MemoryStore:
     def drop_drafts(self, run_id: str) -> None:
         if entry := self._runs.get(run_id):
             entry.drafts = []
-
-    def info(self, run_id: str) -> RunInfo | None:
-        return self.infos([run_id]).get(run_id)
 
     def infos(self, run_ids: Sequence[str]) -> dict[str, RunInfo]:
         with self._lock:
@@ -270,9 +246,8 @@ class MemoryStore:
         groups: dict[tuple[str, str, Status, Outcome | None, str | None], list[RunInfo]] = {}
         for info in self.find(**filters | {"limit": None, "offset": 0}):
             if info.map:
-                groups.setdefault((info.map, info.agent, info.status, info.outcome, info.reason), []).append(
-                    info
-                )
+                key = info.map, info.agent, info.status, info.outcome, info.reason
+                groups.setdefault(key, []).append(info)
         return [
             Alike(
                 *key,

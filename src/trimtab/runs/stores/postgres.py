@@ -7,11 +7,11 @@ repeated, and carries a random number by which a repeat tells its own work from 
 from __future__ import annotations
 
 import atexit
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import inf
-from typing import Any, Unpack
 
 import msgspec
 
@@ -22,25 +22,23 @@ from trimtab.runs.stores.leases import DOUBTFUL, LEASE_SECONDS, LIVE, Leases
 from trimtab.runs.stores.outbox import Outbox
 from trimtab.runs.stores.postgres_server import LOCKED_ADVICE, Connection, Server
 from trimtab.runs.stores.protocol import (
-    Alike,
     Commit,
-    Filters,
     NewRun,
     Piece,
     RunInfo,
     busy_run,
     lost_run,
-    part_of_conversation,
     refusal,
     unknown_run,
 )
+from trimtab.runs.stores.rows import Row
+from trimtab.runs.stores.sql import Query, SqlStore, Values
 
 SUBMITTED_TOGETHER = 1000
 SLOW_SECONDS = LEASE_SECONDS / 2
 """A commit that takes longer to be acknowledged is followed by a check that the claim still stands."""
 
 _NOW = "extract(epoch FROM now())::float8"
-_STATUS = rows.status_sql(LIVE)
 _SUMMARY = (
     "phase text, outcome text, may_wait int, turns int, tokens bigint, cost text, waits text, due_at float8, "
     "checkpoint int, reason text"
@@ -106,10 +104,6 @@ _APPEND = f"""WITH free AS MATERIALIZED (
 _APPEND_FIELDS = f"id, after, total, decision, claim, release, wake, writer, {rows.SUMMARY_COLUMNS}"
 _READ_BACK = """SELECT events, claim, (SELECT writer FROM trimtab_events WHERE run = key AND number = %s)
     FROM trimtab_runs WHERE id = %s"""
-_READ = """SELECT events, checksum, body FROM trimtab_runs
-    LEFT JOIN trimtab_events ON run = key AND number >= %s WHERE id = %s ORDER BY number"""
-_READ_MANY = """SELECT id, events, checksum, body FROM trimtab_runs LEFT JOIN trimtab_events ON run = key
-    WHERE id = ANY(%s) ORDER BY id, number"""
 _PUT_DRAFTS = """INSERT INTO trimtab_drafts
     SELECT * FROM unnest(%s::text[], %s::int[], %s::int[], %b::bytea[]) AS d(run_id)
     WHERE EXISTS (SELECT FROM trimtab_runs WHERE id = d.run_id) ON CONFLICT DO NOTHING"""
@@ -120,12 +114,11 @@ _DELETE = """WITH runs AS (DELETE FROM trimtab_runs WHERE id = ANY(%(ids)s) RETU
     DELETE FROM trimtab_events WHERE run = ANY(ARRAY(SELECT key FROM runs))"""
 # The lock makes deletions of one file's holders take turns, so that the last sees that none is left.
 # It does not hold up a writer that comes to hold the file.
-_LET_GO = """WITH gone AS (DELETE FROM trimtab_holders WHERE run = ANY(%s) RETURNING digest)
+_LET_GO = """WITH gone AS (DELETE FROM trimtab_holders WHERE run = ANY(%(keys)s) RETURNING digest)
     SELECT digest FROM trimtab_shared WHERE digest = ANY(ARRAY(SELECT DISTINCT digest FROM gone))
     ORDER BY digest FOR NO KEY UPDATE"""
 _DROP_UNHELD = """DELETE FROM trimtab_shared s
-    WHERE digest = ANY(%s) AND NOT EXISTS (SELECT FROM trimtab_holders WHERE digest = s.digest)"""
-_READ_SHARED = "SELECT body FROM trimtab_shared WHERE digest = %s"
+    WHERE digest = ANY(%(digests)s) AND NOT EXISTS (SELECT FROM trimtab_holders WHERE digest = s.digest)"""
 
 _stores: dict[str, PostgresStore] = {}
 
@@ -167,10 +160,15 @@ class _Append:
         return 0
 
 
-class PostgresStore:
+class PostgresStore(SqlStore):
     """A `Store` in a PostgreSQL database. A claim is live for as long as its lease is renewed."""
 
-    blocking = True
+    CHOSEN = "id = ANY(:ids)"
+    DRIVEN = LIVE
+    SUBMITTED = "submitted"
+    EVENTS = """SELECT id, events, checksum, body FROM trimtab_runs
+        LEFT JOIN trimtab_events ON run = key AND number >= :after WHERE {} ORDER BY id, number"""
+    SHARED = "SELECT body FROM trimtab_shared WHERE digest = :digest"
 
     @classmethod
     def at(cls, url: str) -> PostgresStore:
@@ -185,10 +183,16 @@ class PostgresStore:
         self._batcher = Batcher(self._append_all)
         atexit.register(self.close)
 
+    def _query(self, sql: str, values: Values, *, bulk: bool = False) -> list[Row]:
+        return self._server.query(_for_psycopg(sql), values, bulk=bulk)
+
+    def _chosen(self, run_ids: Sequence[str]) -> Values:
+        return {"ids": list(filter(rows.storable, run_ids))}
+
     def create(self, run: NewRun, events: Sequence[bytes]) -> int | None:
         values = _new_runs([(run, events)], claimed=True)
 
-        def insert(claim: int) -> list[rows.Row]:
+        def insert(claim: int) -> list[Row]:
             ours = "SELECT epoch FROM trimtab_runs WHERE id = %s AND claim = %s"
             query = self._server.query
             return query(*_sharing(_INSERT, {**values, "writer": claim})) or query(ours, [run.id, claim])
@@ -208,7 +212,7 @@ class PostgresStore:
         self._server.query(*_sharing(_INSERT, _new_runs(runs, claimed=False)))
 
     def claim(self, run_id: str) -> int:
-        def take(sure: bool, claim: int) -> list[rows.Row]:
+        def take(sure: bool, claim: int) -> list[Row]:
             return self._server.query(_CLAIM, {"id": run_id, "claim": claim, "sure": sure})
 
         if rows.storable(run_id):
@@ -221,7 +225,7 @@ class PostgresStore:
                 raise busy_run(run_id)
         raise unknown_run(run_id, self.location)
 
-    def _claiming(self, run_id: str, write: Callable[[int], list[rows.Row]]) -> int | None:
+    def _claiming(self, run_id: str, write: Callable[[int], list[Row]]) -> int | None:
         claim = rows.new_claim()
         try:
             found = write(claim)
@@ -297,24 +301,6 @@ class PostgresStore:
             return None
         return refusal(commit, events, holds, self.location)
 
-    def read(self, run_id: str, after: int = 0) -> list[bytes]:
-        found = self._events(_READ, [after, run_id]) if rows.storable(run_id) else []
-        return rows.verified(run_id, after, found, self.location)
-
-    def read_many(self, run_ids: Sequence[str]) -> dict[str, list[bytes]]:
-        found = self._events(_READ_MANY, [list(filter(rows.storable, run_ids))], bulk=True)
-        return rows.verified_logs(found, self.location)
-
-    def _events(self, sql: str, values: Any, bulk: bool = False) -> list[rows.Row]:
-        query = self._server.query
-        return rows.whole(lambda: query(sql, values, bulk=bulk), lambda digest: query(_READ_SHARED, [digest]))
-
-    def due(
-        self, agents: Sequence[str], now: float, limit: int, *, submitted: bool = False
-    ) -> Sequence[RunInfo]:
-        sql, values = rows.due_sql(LIVE, "%({})s", agents, limit, "AND submitted" if submitted else "")
-        return rows.to_infos(self._server.query(sql, values | {"now": now}))
-
     def put_drafts(self, drafts: Sequence[Piece]) -> None:
         ids, events, numbers, texts = map(list, zip(*drafts, strict=True))
         self._server.query(
@@ -329,51 +315,35 @@ class PostgresStore:
     def drop_drafts(self, run_id: str) -> None:
         self._server.query("DELETE FROM trimtab_drafts WHERE run_id = %s", [run_id])
 
-    def info(self, run_id: str) -> RunInfo | None:
-        return self.infos([run_id]).get(run_id)
-
-    def infos(self, run_ids: Sequence[str]) -> dict[str, RunInfo]:
-        sql = f"{rows.select_infos(_STATUS)} WHERE id = ANY(%s)"
-        found = self._server.query(sql, [list(filter(rows.storable, run_ids))])
-        return {info.id: info for info in rows.to_infos(found)}
-
-    def find(self, **filters: Unpack[Filters]) -> Sequence[RunInfo]:
-        sql, values = rows.find_sql(_STATUS, "%({})s", filters)
-        return rows.to_infos(self._server.query(sql, values, bulk=True)) if sql else []
-
-    def count_items(self, **filters: Unpack[Filters]) -> Sequence[Alike]:
-        sql, values = rows.find_sql(_STATUS, "%({})s", filters, counted=True)
-        return rows.to_counts(self._server.query(sql, values, bulk=True)) if sql else []
-
     def delete(self, run_ids: Sequence[str], *, thorough: bool = False, before: float = inf) -> int:
         removed: set[str] = set()  # Kept across tries, since a repeat finds nothing left to count.
 
         def remove(db: Connection) -> None:
-            def run(sql: str, values: Any) -> list[rows.Row]:
+            def query(sql: str, values: Values) -> list[Row]:
                 # Not prepared, since the best plan for one id is not the best for a hundred thousand.
-                cursor = db.execute(sql, values, prepare=False)
-                return cursor.fetchall() if cursor.rownumber is not None else []
+                return db.rows(_for_psycopg(sql), values, prepare=False)
 
-            chosen, asked = (
-                "id = ANY(%(ids)s)",
-                {"ids": list(filter(rows.storable, run_ids)), "before": before},
+            query(
+                f"SELECT FROM trimtab_runs WHERE {self.CHOSEN} ORDER BY key FOR UPDATE", self._chosen(run_ids)
             )
-            run(f"SELECT FROM trimtab_runs WHERE {chosen} ORDER BY key FOR UPDATE", asked)
-            roots = {"ids": [run_id for (run_id,) in run(rows.unchanged_sql(chosen, "%(before)s"), asked)]}
-            sql = f"SELECT key, id, {LIVE} FROM trimtab_runs WHERE id IN ({rows.family_sql(chosen)})"
-            family = run(sql + " FOR UPDATE", roots)
-            for _, run_id, live in family:
-                if live:
-                    raise busy_run(run_id)
-            for (conversation,) in run(rows.left_part_sql(chosen), roots):
-                raise part_of_conversation(conversation)
-            removed.update(run_id for _, run_id, _ in family)
-            run(_DELETE, {"ids": [run_id for _, run_id, _ in family]})
-            if held := run(_LET_GO, [[key for key, _, _ in family]]):
-                run(_DROP_UNHELD, [[digest for (digest,) in held]])
+            doomed = self._doomed(query, run_ids, before)
+            gone = {"keys": [row[0] for row in doomed], "ids": [row[1] for row in doomed]}
+            removed.update(gone["ids"])
+            query(_DELETE, gone)
+            if held := query(_LET_GO, gone):
+                query(_DROP_UNHELD, {"digests": [digest for (digest,) in held]})
 
         self._server.transact(remove, bulk=True)
         return len(removed)
+
+    def _undriven(self, query: Query, condition: str, values: Values) -> list[Row]:
+        found = query(
+            f"SELECT key, id, labels, {LIVE} FROM trimtab_runs WHERE {condition} FOR UPDATE", values
+        )
+        for _, run_id, _, is_live in found:
+            if is_live:
+                raise busy_run(run_id)
+        return found
 
     def process_token(self) -> str:
         return self._leases.process_token()
@@ -385,7 +355,12 @@ class PostgresStore:
         self._server.close()
 
 
-def _new_runs(runs: Sequence[tuple[NewRun | RunInfo, Sequence[bytes]]], *, claimed: bool) -> dict[str, Any]:
+def _for_psycopg(sql: str) -> str:
+    """Write each `:name` placeholder as `%(name)s`."""
+    return re.sub(r"(?<!:):(\w+)", r"%(\1)s", sql)
+
+
+def _new_runs(runs: Sequence[tuple[NewRun | RunInfo, Sequence[bytes]]], *, claimed: bool) -> Values:
     distinct: dict[str, tuple[NewRun | RunInfo, Sequence[bytes]]] = {}
     for run, events in runs:
         distinct.setdefault(run.id, (run, events))
@@ -399,9 +374,7 @@ def _new_runs(runs: Sequence[tuple[NewRun | RunInfo, Sequence[bytes]]], *, claim
     return {**values, "claimed": claimed, "writer": None}
 
 
-def _batch(
-    fields: str, items: Iterable[rows.Row], logs: Sequence[tuple[str, int, Sequence[bytes]]]
-) -> dict[str, Any]:
+def _batch(fields: str, items: Iterable[Row], logs: Sequence[tuple[str, int, Sequence[bytes]]]) -> Values:
     """Pack any number of rows into a few parameters, so that one prepared statement serves every batch."""
     names = fields.split(", ")
     records = [dict(zip(names, row, strict=True), item=item) for item, row in enumerate(items)]
@@ -424,6 +397,6 @@ def _batch(
     }
 
 
-def _sharing(sql: str, values: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _sharing(sql: str, values: Values) -> tuple[str, Values]:
     """A statement that adds events, with its values from `_batch`."""
     return sql.replace(_ADD_EVENTS, _ADD_EVENTS + _ADD_SHARED) if values["held"] else sql, values

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
@@ -114,6 +115,11 @@ class Connection(psycopg.Connection[Row]):
     private = False
     """Whether the session is this connection's alone. Behind a pooler it is shared with other programs."""
 
+    def rows(self, sql: str, parameters: Any, prepare: bool | None = None) -> list[Row]:
+        """Run a statement, and return its rows if it has any."""
+        cursor = self.execute(sql, parameters, prepare=prepare, binary=True)
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
     def wait(self, gen: PQGen[T], *args: Any, **options: Any) -> T:
         """psycopg waits for every reply here."""
         try:
@@ -166,11 +172,7 @@ class Server:
 
         It is tried only once unless `patient`. A `bulk` one can span the whole store, so it may be slow.
         """
-
-        def execute(db: Connection) -> list[Row]:
-            cursor = db.execute(sql, parameters, binary=True)
-            return cursor.fetchall() if cursor.rownumber is not None else []
-
+        execute = partial(Connection.rows, sql=sql, parameters=parameters)
         return self._retrying(execute, patient=patient, bulk=bulk, alone=True)
 
     def transact(self, work: Callable[[Connection], T], *, bulk: bool = False) -> T:
@@ -268,12 +270,8 @@ class Server:
                 db.execute("SELECT pg_advisory_xact_lock(%s)", [int.from_bytes(b"trimtab")])
                 for migration in MIGRATIONS[self._format(db) :]:  # Another process may have been first.
                     db.execute(migration)
-                events = "SELECT body FROM trimtab_events WHERE run = %s ORDER BY number"
-                for key, run_id in db.execute(rows.OUTDATED).fetchall():
-                    if row := rows.summarised(run_id, db.execute(events, [key])):
-                        db.execute(
-                            f"UPDATE trimtab_runs SET {rows.set_summary('%s')} WHERE key = %s", [*row, key]
-                        )
+                bodies = "SELECT body FROM trimtab_events WHERE run = %(key)s ORDER BY number"
+                rows.summarise_again(db.execute, bodies, "%s")
                 db.execute("UPDATE trimtab_store SET format = %s", [len(MIGRATIONS)])
 
     def _format(self, db: Connection) -> int:

@@ -28,6 +28,10 @@ class NewRun(Struct, frozen=True):
     follows: str | None = None
     """The run before it in its conversation. If that has been deleted, this one is not stored."""
 
+    @property
+    def summary(self) -> Summary:
+        return Summary(due_at=self.due_at)
+
 
 class RunInfo(Struct, frozen=True):
     """A run as a listing shows it, read without its log."""
@@ -198,13 +202,10 @@ class Store(Protocol):
     A write that is interrupted or cancelled is stored whole or not at all, possibly a moment later.
     """
 
-    @property
-    def blocking(self) -> bool:
-        """Whether calls may wait on a disk or a network, and so belong off the event loop."""
-
-    @property
-    def location(self) -> str:
-        """Where the store is, for messages. It holds no password."""
+    blocking: bool
+    """Whether calls may wait on a disk or a network, and so belong off the event loop."""
+    location: str
+    """Where the store is, for messages. It holds no password."""
 
     def create(self, run: NewRun, events: Sequence[bytes]) -> int | None:
         """Store a new run, claimed by the caller, and return the epoch. None if the id exists.
@@ -213,7 +214,7 @@ class Store(Protocol):
         """
 
     def submit(self, runs: Sequence[tuple[NewRun, Sequence[bytes]]]) -> None:
-        """Store new runs, unclaimed, and wake workers for them. Of a run that exists, only the latter."""
+        """Store new runs, unclaimed, and wake workers for them. A run that exists only wakes them."""
 
     def restore(self, runs: Sequence[tuple[RunInfo, Sequence[bytes]]]) -> None:
         """Store runs from another store together, unclaimed, with their times. Skip those that exist."""
@@ -256,7 +257,8 @@ class Store(Protocol):
 
     def drop_drafts(self, run_id: str) -> None: ...
 
-    def info(self, run_id: str) -> RunInfo | None: ...
+    def info(self, run_id: str) -> RunInfo | None:
+        return self.infos([run_id]).get(run_id)
 
     def infos(self, run_ids: Sequence[str]) -> dict[str, RunInfo]:
         """Those of any number of runs that exist."""

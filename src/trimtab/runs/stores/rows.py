@@ -1,10 +1,10 @@
-"""What the two SQL stores share: how runs and events become rows, and come back."""
+"""How runs and events become the rows of a SQL store, and come back."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from hashlib import sha256
-from itertools import groupby
 from typing import Any
 from zlib import crc32
 
@@ -17,14 +17,13 @@ from trimtab.runs.machine.phases import Wait
 from trimtab.runs.machine.standing import Summary, summary
 from trimtab.runs.machine.state import fold
 from trimtab.runs.stores import shared
-from trimtab.runs.stores.protocol import Alike, Filters, NewRun, RunInfo, page
+from trimtab.runs.stores.protocol import NewRun, RunInfo
 
 Row = tuple[Any, ...]
-SUMMARY_COLUMNS = ", ".join(Summary.__struct_fields__)
+SUMMARY_COLUMNS = "phase, outcome, may_wait, turns, tokens, cost, waits, checkpoint, reason, due_at"
 RUN_COLUMNS = f"id, agent, fingerprint, title, parent, events, labels, conversation, map, {SUMMARY_COLUMNS}"
-OUTDATED = "SELECT key, id FROM trimtab_runs WHERE outcome IS NULL OR outcome <> 'completed'"
-"""The runs whose summary a migration works out again."""
 
+_COST, _WAITS, _LABELS = map(RunInfo.__struct_fields__.index, ("cost", "waits", "labels"))
 _decode_slices = msgspec.msgpack.Decoder(list[bytes]).decode
 _decode_waits = msgspec.json.Decoder(tuple[Wait, ...]).decode
 
@@ -51,19 +50,8 @@ def run_row(run: NewRun | RunInfo, events: Sequence[bytes]) -> Row:
         )
     title = well_formed(run.title).replace("\0", "\ufffd")
     labels = msgspec.json.encode(run.labels).decode() if run.labels else None
-    so_far = run.summary if isinstance(run, RunInfo) else Summary(due_at=run.due_at)
-    return (
-        run.id,
-        run.agent,
-        run.fingerprint,
-        title,
-        run.parent,
-        len(events),
-        labels,
-        run.conversation,
-        run.map,
-        *summary_row(so_far),
-    )
+    names = run.id, run.agent, run.fingerprint, title, run.parent
+    return (*names, len(events), labels, run.conversation, run.map, *summary_row(run.summary))
 
 
 def summary_row(of: Summary) -> Row:
@@ -80,25 +68,38 @@ def summary_row(of: Summary) -> Row:
         tokens,
         cost,
         waits,
-        of.due_at,
         of.checkpoint,
         of.reason,
+        of.due_at,
     )
 
 
-def set_summary(mark: str) -> str:
-    return ", ".join(f"{name} = {mark.format(name)}" for name in Summary.__struct_fields__)
+def set_summary(value: str) -> str:
+    """An assignment for each of `SUMMARY_COLUMNS`. A `{}` in `value` stands for the column's name."""
+    return ", ".join(f"{name} = {value.format(name)}" for name in SUMMARY_COLUMNS.split(", "))
 
 
-def summarised(run_id: str, bodies: Iterable[Row]) -> Row | None:
-    """A summary's row, from a run's stored events.
+def to_info(row: Row) -> RunInfo:
+    """From a row of `RunInfo`'s fields, three of which are stored as text."""
+    fields = list(row)
+    fields[_COST] = row[_COST] and Decimal(row[_COST])
+    fields[_WAITS] = _decode_waits(row[_WAITS]) if row[_WAITS] else ()
+    fields[_LABELS] = msgspec.json.decode(row[_LABELS]) if row[_LABELS] else {}
+    return RunInfo(*fields)
 
-    None for a damaged log, which must not stop a migration.
+
+def summarise_again(execute: Callable[..., Iterable[Row]], bodies: str, mark: str) -> None:
+    """After a migration, work out from its log the summary of each run that has not completed.
+
+    `bodies` selects the events of the run with a given `key`, and `mark` is the database's placeholder.
     """
-    try:
-        return summary_row(summary(fold(log.decode(run_id, [body for (body,) in bodies]), plain=True)))
-    except (StoreError, LookupError, ValueError, AssertionError):
-        return None
+    outdated = "SELECT key, id FROM trimtab_runs WHERE outcome IS NULL OR outcome <> 'completed'"
+    for key, run_id in list(execute(outdated)):
+        # A damaged log must not stop the migration.
+        with suppress(StoreError, LookupError, ValueError, AssertionError):
+            events = log.decode(run_id, [body for (body,) in execute(bodies, {"key": key})])
+            row = summary_row(summary(fold(events, plain=True)))
+            execute(f"UPDATE trimtab_runs SET {set_summary(mark)} WHERE key = {mark}", [*row, key])
 
 
 def checksum(run_id: str, number: int, event: bytes) -> int:
@@ -144,14 +145,15 @@ def whole(read: Callable[[], list[Row]], look_up: Callable[[bytes], list[Row]]) 
     return found
 
 
-def verified(run_id: str, after: int, rows: Sequence[Row], location: str) -> list[bytes]:
-    """Check that no event is missing or altered, and return them.
+def verified(rows: Sequence[Row], after: int, location: str) -> list[bytes]:
+    """Check that none of a run's events past the first `after` is missing or altered, and return them.
 
-    Each row is (the run's count of events, checksum, body). A run with no events gives one row with no body.
+    Each row is (run's id, its count of events, checksum, body). With no events, there is one row with no
+    body.
     """
-    expected = max(rows[0][0], after) if rows else after
+    run_id, expected = rows[0][0], max(rows[0][1], after)
     events: list[bytes] = []
-    for _, stored, body in rows:
+    for _, _, stored, body in rows:
         if body is not None and stored == checksum(run_id, after + len(events), body):
             events.append(body)
         elif body is not None:
@@ -162,142 +164,6 @@ def verified(run_id: str, after: int, rows: Sequence[Row], location: str) -> lis
     raise StoreError(
         f"Run {run_id!r} in {location} is damaged: event {min(after + len(events), expected) + 1} is "
         "missing or was altered. Restore the store from a backup, or delete the run."
-    )
-
-
-def status_sql(driven: str) -> str:
-    return f"CASE WHEN phase <> 'open' THEN phase WHEN {driven} THEN 'working' ELSE 'unattended' END"
-
-
-def select_infos(status: str) -> str:
-    return (
-        f"SELECT id, agent, {status}, outcome, may_wait, turns, tokens, cost, title, parent, "
-        "created_at, updated_at, events, fingerprint, due_at, waits, checkpoint, labels, "
-        "conversation, strikes, map, reason FROM trimtab_runs"
-    )
-
-
-def to_infos(rows: Iterable[Row]) -> list[RunInfo]:
-    infos = []
-    for row in rows:
-        fields = list(row)
-        fields[7] = fields[7] and Decimal(fields[7])
-        fields[15] = _decode_waits(fields[15]) if fields[15] else ()
-        fields[17] = msgspec.json.decode(fields[17]) if fields[17] else {}
-        infos.append(RunInfo(*fields))
-    return infos
-
-
-def to_counts(rows: Iterable[Row]) -> list[Alike]:
-    # SQLite sums in floating point, so its last digits are noise.
-    return [
-        Alike(
-            *row[:9],
-            None if tokens is None else int(tokens),
-            None if cost is None else Decimal(f"{cost:.11g}"),
-        )  # type: ignore[call-arg]
-        for *row, tokens, cost in rows
-    ]
-
-
-def verified_logs(found: Iterable[Row], location: str) -> dict[str, list[bytes]]:
-    """Whole logs, from rows of a run's id followed by what `verified` takes."""
-    runs = groupby(found, key=lambda row: row[0])
-    return {id: verified(id, 0, [row[1:] for row in each], location) for id, each in runs}
-
-
-def find_sql(
-    status: str, mark: str, filters: Filters, *, counted: bool = False
-) -> tuple[str, dict[str, Any]]:
-    """The query for `Store.find`, or else `count_items`, and its values. It is "" if nothing can match.
-
-    `mark` makes a placeholder.
-    """
-    values: dict[str, Any] = {**filters, "labels": None}
-    tests = {
-        "parent": "parent = {}",
-        "agent": "agent = {}",
-        "agent_has": "replace(lower(agent), lower({}), '') <> lower(agent)",
-        "conversation": "conversation = {}",
-        "status": status + " = {}",
-        "outcome": "outcome = {}",
-        "reason": "reason = {}",
-        "map": "map = {}" if filters.get("map") else "coalesce(map, '') = {}",
-        "prefix": "substr(id, 1, length({0})) = {0}",
-        "updated_before": "updated_at < {}",
-    }
-    where = [test.format(mark.format(name)) for name, test in tests.items() if values.get(name) is not None]
-    for n, pair in enumerate((filters.get("labels") or {}).items()):
-        values[f"name{n}"], values[f"value{n}"] = pair
-        name, value = mark.format(f"name{n}"), mark.format(f"value{n}")
-        where.append(f"key IN (SELECT run FROM trimtab_labels WHERE name = {name} AND value = {value})")
-    if filters.get("parent") is None:
-        # The odd form keeps the planner from the index of all runs by age, when a narrower one serves.
-        is_narrow = counted or any(map(filters.get, ("map", "labels", "conversation")))
-        where.append("coalesce(parent, '') = ''" if is_narrow else "parent IS NULL")
-    if filters.get("waiting"):
-        where.append("may_wait > 0")
-    if filters.get("unfinished"):
-        where.append("phase <> 'finished'")
-    limit, offset = page(filters)
-    order = "created_at DESC, key DESC" if filters.get("conversation") is None else "key DESC"
-    sql = f"{select_infos(status)} WHERE {' AND '.join(where)} ORDER BY {order}"
-    sql += f" LIMIT {limit:d} OFFSET {offset:d}"
-    if counted:
-        sql = f"""SELECT map, agent, {status}, outcome, reason, count(*), min(id), min(created_at),
-            max(updated_at), CASE WHEN count(tokens) = count(*) THEN sum(CAST(tokens AS float8)) END,
-            CASE WHEN count(cost) = count(*) THEN sum(CAST(cost AS numeric)) END
-            FROM trimtab_runs WHERE map > '' AND {" AND ".join(where)} GROUP BY 1, 2, 3, 4, 5"""
-    return sql if all(storable(value) for value in values.values() if isinstance(value, str)) else "", values
-
-
-def due_sql(
-    driven: str, mark: str, agents: Sequence[str], limit: int, also: str = ""
-) -> tuple[str, dict[str, Any]]:
-    """The query for `Store.due`, and its values but for `now`. Each part reads only a stretch of an index."""
-    values = {f"agent{n}": name for n, name in enumerate(agents)}
-    free, now = f"NOT coalesce({driven}, false)", mark.format("now")
-    infos = select_infos(status_sql("false"))
-    parts = [
-        f"""{infos} WHERE id IN (
-            WITH RECURSIVE up(id, has_ended) AS (
-                SELECT parent, phase = 'finished' FROM trimtab_runs
-                WHERE parent IS NOT NULL AND due_at <= {now} AND {free}
-                UNION SELECT r.parent, has_ended FROM trimtab_runs r JOIN up ON r.id = up.id
-                WHERE r.parent IS NOT NULL)
-            SELECT up.id FROM up JOIN trimtab_runs r ON r.id = up.id WHERE has_ended OR r.phase = 'suspended')
-        AND coalesce(parent, '') = ''
-        AND agent IN ({", ".join(map(mark.format, values))}) AND {free} {also}"""
-    ]
-    for when in (f"due_at > 0 AND due_at <= {now}", "due_at = 0"):
-        for name in values:
-            where = f"parent IS NULL AND agent = {mark.format(name)} AND {when} AND {free} {also}"
-            parts.append(f"{infos} WHERE {where} ORDER BY due_at, key LIMIT {limit:d}")
-    return " UNION ALL ".join(f"SELECT * FROM ({part}) AS part{n}" for n, part in enumerate(parts)), values
-
-
-def unchanged_sql(chosen: str, before: str) -> str:
-    """The ids of the chosen runs, less those of which the run or its conversation has changed since then."""
-    theirs = f"SELECT conversation FROM trimtab_runs WHERE {chosen}"
-    return f"""SELECT id FROM trimtab_runs WHERE {chosen} AND updated_at < {before}
-        AND (conversation IS NULL OR conversation NOT IN (
-            SELECT conversation FROM trimtab_runs
-            WHERE conversation IN ({theirs}) AND updated_at >= {before}))"""
-
-
-def left_part_sql(chosen: str) -> str:
-    """A conversation that has some runs among the chosen, and some not."""
-    theirs = f"SELECT conversation FROM trimtab_runs WHERE {chosen}"
-    return (
-        f"SELECT conversation FROM trimtab_runs WHERE conversation IN ({theirs}) AND NOT ({chosen}) LIMIT 1"
-    )
-
-
-def family_sql(chosen: str) -> str:
-    """The ids of the runs that meet a condition, and of their descendants."""
-    return (
-        f"WITH RECURSIVE family(id) AS (SELECT id FROM trimtab_runs WHERE {chosen} UNION "
-        "SELECT r.id FROM trimtab_runs r JOIN family ON r.parent = family.id) SELECT id FROM family"
     )
 
 

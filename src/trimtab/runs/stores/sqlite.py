@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
 from sqlite3 import Connection
-from typing import Any, Unpack
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -19,42 +18,25 @@ from trimtab.core.process import LateLock, watch_forks
 from trimtab.runs.stores import rows
 from trimtab.runs.stores.group_commit import Batcher
 from trimtab.runs.stores.locks import Locks
-from trimtab.runs.stores.protocol import (
-    Alike,
-    Commit,
-    Filters,
-    NewRun,
-    Piece,
-    RunInfo,
-    busy_run,
-    part_of_conversation,
-    refusal,
-    unknown_run,
-)
-from trimtab.runs.stores.sqlite_file import SqliteFile
+from trimtab.runs.stores.protocol import Commit, NewRun, Piece, RunInfo, busy_run, refusal, unknown_run
+from trimtab.runs.stores.rows import Row
+from trimtab.runs.stores.sql import Query, SqlStore, Values
+from trimtab.runs.stores.sqlite_file import ITS_LOG, SqliteFile
 
-_CHOSEN = "id IN (SELECT value FROM json_each(:ids))"
-_DRIVEN = "claim IS NOT NULL AND claim NOT IN (SELECT value FROM json_each(:dead))"
-_STATUS = rows.status_sql(_DRIVEN)
 _INSERT_RUN = f"""INSERT INTO trimtab_runs ({rows.RUN_COLUMNS}, created_at, updated_at, epoch, claim)
     VALUES ({", ".join("?" * 23)}) ON CONFLICT (id) DO NOTHING"""
 _INSERT_EVENT = """INSERT INTO trimtab_events
     VALUES ((SELECT key FROM trimtab_runs WHERE id = ?) << 32 | ?, ?, ?)"""
-_ADVANCE = f"""UPDATE trimtab_runs SET {rows.set_summary("?")},
-    strikes = CASE WHEN ? OR turns <> ? THEN 0 ELSE strikes END, updated_at = ?, events = ?
-    WHERE id = ? AND events = ? AND (? OR claim = ?)"""
-_READ = """SELECT events, checksum, CAST(body AS BLOB) FROM trimtab_runs LEFT JOIN trimtab_events
-    ON place BETWEEN (key << 32) + ? AND (key << 32 | 0xFFFFFFFF) WHERE id = ? ORDER BY place"""
-_READ_MANY = f"""SELECT id, events, checksum, CAST(body AS BLOB) FROM trimtab_runs LEFT JOIN trimtab_events
-    ON place BETWEEN key << 32 AND (key << 32 | 0xFFFFFFFF) WHERE {_CHOSEN} ORDER BY id, place"""
+_CLAIM = "UPDATE trimtab_runs SET epoch = ?, claim = ?, strikes = strikes + 1 WHERE id = ?"
+_ADVANCE = f"""UPDATE trimtab_runs SET strikes = CASE WHEN ? OR turns <> ? THEN 0 ELSE strikes END,
+    updated_at = ?, events = ?, {rows.set_summary("?")} WHERE id = ? AND events = ? AND (? OR claim = ?)"""
 _INDEX_LABELS = "INSERT INTO trimtab_labels SELECT key, value, ? FROM json_each(?)"
 _UNINDEX_LABELS = "DELETE FROM trimtab_labels WHERE name = ? AND value = ? AND run = ?"
 _DROP_DRAFTS = "DELETE FROM trimtab_drafts WHERE run_id = ?"
-_READ_SHARED = "SELECT CAST(body AS BLOB) FROM trimtab_shared WHERE digest = ?"
 _HOLD = """INSERT OR IGNORE INTO trimtab_holders
     SELECT r.key, s.key FROM trimtab_runs r, trimtab_shared s WHERE id = ? AND digest = ?"""
 _DROP_UNHELD = """DELETE FROM trimtab_shared
-    WHERE key = ?1 AND NOT EXISTS (SELECT 1 FROM trimtab_holders WHERE shared = ?1)"""
+    WHERE key = ? AND NOT EXISTS (SELECT 1 FROM trimtab_holders WHERE shared = key)"""
 
 LOT = 100
 """About how many runs are looked up and deleted together."""
@@ -66,10 +48,15 @@ _recent: deque[SqliteStore] = deque(maxlen=2)
 """Keeps the latest stores open, so that a program which makes an agent for each request connects once."""
 
 
-class SqliteStore:
+class SqliteStore(SqlStore):
     """A `Store` in one file. A claim is live for as long as its byte in the `-locks` file is locked."""
 
-    blocking = True
+    CHOSEN = "id IN (SELECT value FROM json_each(:ids))"
+    DRIVEN = "claim IS NOT NULL AND claim NOT IN (SELECT value FROM json_each(:dead))"
+    SUBMITTED = "true"
+    EVENTS = """SELECT id, events, checksum, CAST(body AS BLOB) FROM trimtab_runs LEFT JOIN trimtab_events
+        ON place BETWEEN (key << 32) + :after AND (key << 32 | 0xFFFFFFFF) WHERE {} ORDER BY id, place"""
+    SHARED = "SELECT CAST(body AS BLOB) FROM trimtab_shared WHERE digest = :digest"
 
     @classmethod
     def at(cls, path: str) -> SqliteStore:
@@ -93,6 +80,22 @@ class SqliteStore:
         self._token: int | None = None
         self._naming = LateLock()
 
+    def _query(self, sql: str, values: Values, *, bulk: bool = False) -> list[Row]:
+        if self.DRIVEN in sql:
+            # Locks are probed before rows are read. The other way round, a run that finished
+            # in between would show as unattended.
+            values = values | {"dead": msgspec.json.encode(self._dead_claims(values)).decode()}
+        return self._file.query(sql, values)
+
+    def _dead_claims(self, values: Values) -> list[int]:
+        """The claims that no driver holds any more, among the runs that a query's values can select."""
+        among = self.CHOSEN if "ids" in values else "parent = :parent" if values.get("parent") else "true"
+        sql = f"SELECT claim FROM trimtab_runs WHERE {among} AND claim IS NOT NULL AND phase <> 'finished'"
+        return [claim for (claim,) in self._file.query(sql, values) if not self._locks.alive(claim)]
+
+    def _chosen(self, run_ids: Sequence[str]) -> Values:
+        return {"ids": msgspec.json.encode(list(filter(rows.storable, run_ids))).decode()}
+
     def create(self, run: NewRun, events: Sequence[bytes]) -> int | None:
         row = rows.run_row(run, events)
 
@@ -100,6 +103,7 @@ class SqliteStore:
             now, epoch = time.time(), _next_epoch(0)
             return epoch if _insert(db, (*row, now, now, epoch, claim), events, run.follows) else None
 
+        self._file.ensure()
         return self._claiming(run.id, insert)
 
     def submit(self, runs: Sequence[tuple[NewRun, Sequence[bytes]]]) -> None:
@@ -112,23 +116,22 @@ class SqliteStore:
         self._batcher.run(lambda db: [_insert(db, *each) for each in old])
 
     def claim(self, run_id: str) -> int:
-        def take_over(claim: int, db: Connection) -> int:
+        def take_over(claim: int, db: Connection) -> int | None:
             found = db.execute("SELECT epoch, claim FROM trimtab_runs WHERE id = ?", (run_id,)).fetchall()
             if not found:
-                raise unknown_run(run_id, self.location)
-            [(epoch, holder)] = found
-            if holder is not None and self._locks.alive(holder):
-                raise busy_run(run_id)
-            epoch = _next_epoch(epoch)
-            db.execute(
-                "UPDATE trimtab_runs SET epoch = ?, claim = ?, strikes = strikes + 1 WHERE id = ?",
-                (epoch, claim, run_id),
-            )
+                return None
+            [(last, holder)] = found
+            self._check_undriven(run_id, holder)
+            db.execute(_CLAIM, (epoch := _next_epoch(last), claim, run_id))
             return epoch
 
         if rows.storable(run_id) and self._file.exists() and (epoch := self._claiming(run_id, take_over)):
             return epoch
         raise unknown_run(run_id, self.location)
+
+    def _check_undriven(self, run_id: str, claim: int | None) -> None:
+        if claim is not None and self._locks.alive(claim):
+            raise busy_run(run_id)
 
     def _claiming(self, run_id: str, job: Callable[[int, Connection], int | None]) -> int | None:
         """Lock a new claim, then have `job` store it. In that order, so that no process takes it for dead."""
@@ -137,7 +140,6 @@ class SqliteStore:
             self._file.check_format(db)
             return job(claim, db)
 
-        self._file.ensure()
         claim = self._locks.take()
         try:
             epoch: int | None = self._batcher.run(checked)
@@ -166,17 +168,9 @@ class SqliteStore:
         if not rows.storable(run_id):
             return unknown_run(run_id, self.location)
         claim = self._claims.get((run_id, commit.epoch or 0))
-        is_progress = commit.release, commit.summary.turns
-        values = (
-            *is_progress,
-            time.time(),
-            after + len(commit.events),
-            run_id,
-            after,
-            commit.epoch is None,
-            claim,
-        )
-        if not db.execute(_ADVANCE, rows.summary_row(commit.summary) + values).rowcount:
+        counts = commit.release, commit.summary.turns, time.time(), after + len(commit.events)
+        values = (*counts, *rows.summary_row(commit.summary), run_id, after, commit.epoch is None, claim)
+        if not db.execute(_ADVANCE, values).rowcount:
             found = db.execute("SELECT events, claim = ? FROM trimtab_runs WHERE id = ?", (claim, run_id))
             events, holds = found.fetchone() or (None, False)
             return refusal(commit, events, holds, self.location)
@@ -190,23 +184,6 @@ class SqliteStore:
             self.release(commit.run_id, commit.epoch)
         return stored
 
-    def read(self, run_id: str, after: int = 0) -> list[bytes]:
-        found = self._events(_READ, (after, run_id)) if rows.storable(run_id) else []
-        return rows.verified(run_id, after, found, self.location)
-
-    def read_many(self, run_ids: Sequence[str]) -> dict[str, list[bytes]]:
-        return rows.verified_logs(self._events(_READ_MANY, _chosen(run_ids)), self.location)
-
-    def _events(self, sql: str, values: Any) -> list[rows.Row]:
-        query = self._file.query
-        return rows.whole(lambda: query(sql, values), lambda digest: query(_READ_SHARED, (digest,)))
-
-    def due(
-        self, agents: Sequence[str], now: float, limit: int, *, submitted: bool = False
-    ) -> Sequence[RunInfo]:
-        sql, values = rows.due_sql(_DRIVEN, ":{}", agents, limit)
-        return rows.to_infos(self._select(sql, "claim IS NOT NULL", values | {"now": now}))
-
     def put_drafts(self, drafts: Sequence[Piece]) -> None:
         sql = "INSERT OR IGNORE INTO trimtab_drafts SELECT id, ?, ?, ? FROM trimtab_runs WHERE id = ?"
         self._batcher.run(lambda db: db.executemany(sql, [(*piece[1:], piece.run_id) for piece in drafts]))
@@ -218,48 +195,27 @@ class SqliteStore:
     def drop_drafts(self, run_id: str) -> None:
         self._batcher.run(lambda db: db.execute(_DROP_DRAFTS, (run_id,)))
 
-    def info(self, run_id: str) -> RunInfo | None:
-        return self.infos([run_id]).get(run_id)
-
-    def infos(self, run_ids: Sequence[str]) -> dict[str, RunInfo]:
-        sql = f"{rows.select_infos(_STATUS)} WHERE {_CHOSEN}"
-        return {info.id: info for info in rows.to_infos(self._select(sql, _CHOSEN, _chosen(run_ids)))}
-
-    def find(self, **filters: Unpack[Filters]) -> Sequence[RunInfo]:
-        sql, values = rows.find_sql(_STATUS, ":{}", filters)
-        among = "claim IS NOT NULL" if filters.get("parent") is None else "parent = :parent"
-        return rows.to_infos(self._select(sql, among, values)) if sql else []
-
-    def count_items(self, **filters: Unpack[Filters]) -> Sequence[Alike]:
-        sql, values = rows.find_sql(_STATUS, ":{}", filters, counted=True)
-        return rows.to_counts(self._select(sql, "claim IS NOT NULL", values)) if sql else []
-
-    def _select(self, sql: str, among: str, values: Mapping[str, Any]) -> list[rows.Row]:
-        # Locks are probed before rows are read. The other way round, a run that finished
-        # in between would show as unattended.
-        claims = self._file.query(
-            f"SELECT claim FROM trimtab_runs WHERE {among} AND phase <> 'finished'", values
-        )
-        dead = [claim for (claim,) in claims if claim is not None and not self._locks.alive(claim)]
-        return self._file.query(sql, {**values, "dead": msgspec.json.encode(dead).decode()})
-
     def delete(self, run_ids: Sequence[str], *, thorough: bool = False, before: float = inf) -> int:
+        def doomed(lot: list[str], db: Connection) -> list[Row]:
+            return self._doomed(lambda sql, values: db.execute(sql, values).fetchall(), lot, before)
+
         def step(lots: list[list[str]], db: Connection) -> tuple[int, int]:
             """Delete lots until the time is up. Returns how many lots, and how many runs."""
-            began, family = time.monotonic(), self._family(lots[0], before, db)
-            count = _remove(db, family)
-            for done, lot in enumerate(lots[1:], 1):
-                if time.monotonic() - began > STEP_SECONDS:
-                    return done, count
+            began, count = time.monotonic(), 0
+            for done, lot in enumerate(lots):
                 try:
-                    count += _remove(db, self._family(lot, before, db))
-                except RunError:  # A job may not raise once it has written, so the next step will.
-                    return done, count
-            return len(lots), count
+                    count += _remove(db, doomed(lot, db))
+                except RunError:
+                    if not done:
+                        raise
+                    return done, count  # A job may not raise once it has written, so the next step will.
+                if time.monotonic() - began > STEP_SECONDS:
+                    break
+            return done + 1, count
 
         lots, total = self._lots(run_ids), 0
         for lot in lots[1:]:  # Refuse before the first step, if at all possible.
-            self._file.use(partial(self._family, lot, before))
+            self._file.use(partial(doomed, lot))
             time.sleep(0.0001)  # Let a thread that waits for the connection have it.
         try:
             while lots:
@@ -274,30 +230,22 @@ class SqliteStore:
 
     def _lots(self, run_ids: Sequence[str]) -> list[list[str]]:
         """Those of the runs that exist, in lots that split no conversation."""
-        sql = f"SELECT id, conversation FROM trimtab_runs WHERE {_CHOSEN}"
+        sql = f"SELECT id, conversation FROM trimtab_runs WHERE {self.CHOSEN}"
         lots: list[list[str]] = []
         homes: dict[str, list[str]] = {}
         for at in range(0, len(run_ids), LOT):
-            for run_id, conversation in self._file.query(sql, _chosen(run_ids[at : at + LOT])):
+            for run_id, conversation in self._query(sql, self._chosen(run_ids[at : at + LOT])):
                 if not lots or len(lots[-1]) >= LOT:
                     lots.append([])
-                (lots[-1] if conversation is None else homes.setdefault(conversation, lots[-1])).append(
-                    run_id
-                )
+                home = lots[-1] if conversation is None else homes.setdefault(conversation, lots[-1])
+                home.append(run_id)
         return [lot for lot in lots if lot]
 
-    def _family(self, run_ids: list[str], before: float, db: Connection) -> list[rows.Row]:
-        """The key, id, claim and labels of each run that is to go. Raises if they may not."""
-        unchanged = db.execute(rows.unchanged_sql(_CHOSEN, ":before"), _chosen(run_ids) | {"before": before})
-        chosen = _chosen([run_id for (run_id,) in unchanged])
-        sql = f"SELECT key, id, claim, labels FROM trimtab_runs WHERE id IN ({rows.family_sql(_CHOSEN)})"
-        family = db.execute(sql, chosen).fetchall()
-        for _, run_id, claim, _ in family:
-            if claim is not None and self._locks.alive(claim):
-                raise busy_run(run_id)
-        for (conversation,) in db.execute(rows.left_part_sql(_CHOSEN), chosen).fetchall():
-            raise part_of_conversation(conversation)
-        return family
+    def _undriven(self, query: Query, condition: str, values: Values) -> list[Row]:
+        found = query(f"SELECT key, id, labels, claim FROM trimtab_runs WHERE {condition}", values)
+        for _, run_id, _, claim in found:
+            self._check_undriven(run_id, claim)
+        return found
 
     def process_token(self) -> str:
         with self._naming():
@@ -319,15 +267,8 @@ def _next_epoch(last: int) -> int:
     return max(last + 1, time.time_ns() // 1000)
 
 
-def _chosen(run_ids: Sequence[str]) -> dict[str, Any]:
-    return {"ids": msgspec.json.encode(list(filter(rows.storable, run_ids))).decode()}
-
-
-def _insert(db: Connection, row: rows.Row, events: Sequence[bytes], follows: str | None = None) -> bool:
-    if (
-        follows is not None
-        and not db.execute("SELECT 1 FROM trimtab_runs WHERE id = ?", (follows,)).fetchall()
-    ):
+def _insert(db: Connection, row: Row, events: Sequence[bytes], follows: str | None = None) -> bool:
+    if follows and not db.execute("SELECT 1 FROM trimtab_runs WHERE id = ?", (follows,)).fetchall():
         return False
     if not (inserted := db.execute(_INSERT_RUN, row)).rowcount:
         return False
@@ -347,19 +288,15 @@ def _insert_events(db: Connection, run_id: str, after: int, events: Sequence[byt
             db.execute(_HOLD, (run_id, digest))
 
 
-def _remove(db: Connection, family: list[rows.Row]) -> int:
-    keys = [row[:1] for row in family]
-    for key, _, _, labels in family:
+def _remove(db: Connection, runs: list[Row]) -> int:
+    """Delete these runs, each a row of `_doomed`, with all that is theirs alone."""
+    for key, run_id, labels, _ in runs:
         if labels:
             db.executemany(_UNINDEX_LABELS, [(*pair, key) for pair in msgspec.json.decode(labels).items()])
-    held = {
-        row for key in keys for row in db.execute("SELECT shared FROM trimtab_holders WHERE run = ?", key)
-    }
-    db.executemany("DELETE FROM trimtab_holders WHERE run = ?", keys)
-    db.executemany(_DROP_UNHELD, held)
-    db.executemany(_DROP_DRAFTS, [row[1:2] for row in family])
-    db.executemany(
-        "DELETE FROM trimtab_events WHERE place BETWEEN ?1 << 32 AND (?1 << 32 | 0xFFFFFFFF)", keys
-    )
-    db.executemany("DELETE FROM trimtab_runs WHERE key = ?", keys)
-    return len(family)
+        if held := db.execute("SELECT shared FROM trimtab_holders WHERE run = ?", (key,)).fetchall():
+            db.execute("DELETE FROM trimtab_holders WHERE run = ?", (key,))
+            db.executemany(_DROP_UNHELD, held)
+        db.execute(_DROP_DRAFTS, (run_id,))
+        db.execute(f"DELETE FROM trimtab_events WHERE {ITS_LOG}", {"key": key})
+        db.execute("DELETE FROM trimtab_runs WHERE key = ?", (key,))
+    return len(runs)

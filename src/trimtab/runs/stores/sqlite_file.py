@@ -78,6 +78,9 @@ BUSY_SECONDS = 60.0
 FOLD_SECONDS = 0.2
 """When no write has come for this long, the WAL is folded into the file."""
 
+ITS_LOG = "place BETWEEN :key << 32 AND (:key << 32 | 0xFFFFFFFF)"
+"""True of the events of the run with this key."""
+
 _MOUNTS = "/proc/self/mountinfo"
 _ADVICE = {
     sqlite3.SQLITE_BUSY: "Another process has kept it locked. End that process's transaction, and retry.",
@@ -285,12 +288,8 @@ class SqliteFile:
             for migration in MIGRATIONS[self._version(db) :]:  # Another process may have been first.
                 for statement in migration:
                     db.execute(statement)
-            events = (
-                "SELECT CAST(body AS BLOB) FROM trimtab_events WHERE place BETWEEN ? AND ? ORDER BY place"
-            )
-            for key, run_id in db.execute(rows.OUTDATED).fetchall():
-                if row := rows.summarised(run_id, db.execute(events, (key << 32, key << 32 | 0xFFFFFFFF))):
-                    db.execute(f"UPDATE trimtab_runs SET {rows.set_summary('?')} WHERE key = ?", (*row, key))
+            bodies = f"SELECT CAST(body AS BLOB) FROM trimtab_events WHERE {ITS_LOG} ORDER BY place"
+            rows.summarise_again(db.execute, bodies, "?")
             db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
     def _pin(self, db: sqlite3.Connection) -> None:
