@@ -113,7 +113,7 @@ def test_a_run_remembers_a_stall_in_later_turns():
         finish(attempt.read())
         step = call.judge(attempt, call.options.patience, remaining=10)
     assert "response_format" in attempt.plan.body
-    assert "response_format" not in call.attempt(attempt.messages, step.retry.next_turn()).plan.body
+    assert "response_format" not in call.attempt(attempt.body.given, step.retry.next_turn()).plan.body
 
 
 @every_way

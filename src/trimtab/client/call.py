@@ -55,6 +55,13 @@ def remember(cache: dict[K, V], key: K, value: V, limit: int) -> V:
     return cache.setdefault(key, value)
 
 
+def jitter() -> float:
+    """From 0 to 1. `random` would give equally seeded workers equal delays, and disturb the program's own
+    use.
+    """
+    return int.from_bytes(os.urandom(2)) / 0xFFFF
+
+
 class ClientOptions(Struct, frozen=True):
     """What a client applies to all of its calls."""
 
@@ -120,12 +127,10 @@ class ModelCall(Struct, frozen=True, eq=False):
 
     def given(self, system: str | None, timeout: float | None, headers: HiddenHeaders | None) -> ModelCall:
         """The same call, with its caches, under these settings."""
-        setup = Setup(self.setup.targets, system, self.setup.tools, self.setup.answer_schema)
         # An endpoint holds its headers, so calls with other headers must not share it.
         endpoints = self._endpoints if headers is self.headers else {}
-        return ModelCall(
-            self.options, setup, self.routes, self.answer, self._fits, endpoints, timeout, headers
-        )
+        setup = replace(self.setup, system=system)
+        return replace(self, setup=setup, timeout=timeout, headers=headers, _endpoints=endpoints)
 
     def attempt(
         self,
@@ -177,13 +182,11 @@ class ModelCall(Struct, frozen=True, eq=False):
         result, fitted, retry, strict = attempt.result, attempt.fitted, attempt.retry, self.options.strict
         assert result is not None
         if isinstance(result, ModelError):
-            # `random` would give equally seeded workers equal delays, and disturb the program's sequence.
-            jitter = int.from_bytes(os.urandom(2)) / 0xFFFF
-            step = after_failure(result, retry, fitted, self.setup.targets, patience, strict, jitter)
+            step = after_failure(result, retry, fitted, self.setup.targets, patience, strict, jitter())
             if shown or (isinstance(step, Again) and step.delay >= remaining):
                 step = result
             is_given_up = step is result and result.retryable
-            return start_afresh(result, retry, jitter) if is_given_up and patience.is_endless else step
+            return start_afresh(result, retry, jitter()) if is_given_up and patience.is_endless else step
         verdict = interpret(result, fitted, self.answer)
         may_refit = remaining > 0 and not shown and not strict
         return after_reply(result, verdict, retry, fitted, attempt.target, patience, may_refit)
@@ -272,11 +275,9 @@ class Attempt(Struct, eq=False):
 
     def begin(self, timeout: float, awaits: bool, parent_span: spans.Span | None = None) -> None:
         """Start the clock. Unless `awaits`, `read` and `close` block and never suspend."""
-        limits = self.deadlines
-        # A wait can end just past the deadline, and to some transports no time means no limit.
-        self.deadlines = Deadlines(
-            max(min(timeout, limits.whole_call), 0.001), limits.first_token, limits.idle
-        )
+        # A wait can end just past the deadline, and some transports take a timeout of 0 as no limit.
+        if timeout <= self.deadlines.whole_call:
+            self.deadlines = replace(self.deadlines, whole_call=max(timeout, 0.001))
         self._awaits, self._began = awaits, monotonic()
         if spans.tracer is not None:
             request = replace(self.fitted.request, messages=self.body.messages)
@@ -286,32 +287,26 @@ class Attempt(Struct, eq=False):
         """Wait for more events, of which there may be none to show. None once `result` is set."""
         if self._over:
             return None
-        reply, events = self._reply, None
         try:
-            if reply is not None:
-                events = await reply.read() if self._awaits else reply.read()
-                if events is not None and self._answer is None:
-                    return events  # type: ignore[no-any-return]
-                events = self._take(events)
-            else:
-                endpoint, request = self.endpoint, (self.plan.content, self.deadlines)
-                if not self.stream:
-                    self.finish(await endpoint.asend(*request) if self._awaits else endpoint.send(*request))
-                    return None
+            if (reply := self._reply) is not None:
+                deltas = await reply.read() if self._awaits else reply.read()
+                return deltas if deltas is not None and self._answer is None else self._take(deltas)
+            endpoint, request = self.endpoint, (self.plan.content, self.deadlines)
+            if self.stream:
                 if self.call.answer is not None or self.fitted.request.output is not None:
                     self._answer = FormingAnswer(self.fitted, self.call.answer)
                 self._reply = await endpoint.aopen(*request) if self._awaits else endpoint.open(*request)
                 return ()
+            self.finish(await endpoint.asend(*request) if self._awaits else endpoint.send(*request))
         except ModelError as error:
             self.fail(error)
-            events = None
         except BaseException as error:
             self._end(None, type(error).__name__ if isinstance(error, Exception) else "cancelled")
             raise
         finally:
             if self._over and self._reply is not None:
                 await self.close()
-        return events
+        return None
 
     async def close(self) -> None:
         """Hang up, if the reply is still coming."""
@@ -339,6 +334,7 @@ class Attempt(Struct, eq=False):
         self._end(error.partial, error.kind, error.status)
 
     def _take(self, deltas: Sequence[StreamEvent] | None) -> Sequence[StreamEvent] | None:
+        """The events to show for a typed answer's deltas, or for the end of any stream."""
         answer = self._answer
         if deltas is None:
             response = self.finish(self._reply.response)

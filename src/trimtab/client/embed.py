@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import time
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Set
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from trimtab.client.call import ClientOptions
+from trimtab.client.call import ClientOptions, jitter
 from trimtab.client.exchange import pause
 from trimtab.client.retry import RetryState, back_off
 from trimtab.client.setup import Target, checked_timeout
@@ -146,13 +145,11 @@ class Embedder:
                 result = read(await service.send(self._lm, request, seconds, self._awaits))
             except ModelError as error:
                 self._trace(request, began, None, error)
-                step = back_off(error, retry, self._options.patience, int.from_bytes(os.urandom(2)) / 0xFFFF)
+                step = back_off(error, retry, self._options.patience, jitter())
                 # llama.cpp reports a text that is too long as a fault of its own, which would be retried.
-                if (
-                    isinstance(step, ModelError)
-                    or size_complaint(error)
-                    or time.monotonic() + step.delay >= deadline
-                ):
+                if isinstance(step, ModelError) or size_complaint(error):
+                    raise
+                if time.monotonic() + step.delay >= deadline:
                     raise
             else:
                 self._trace(request, began, result if isinstance(result, Response) else None, None)

@@ -48,7 +48,7 @@ class Exchange(Struct, eq=False):
         return self._response
 
     async def open(self) -> Self:
-        """Make attempts until one connects."""
+        """Make attempts until a stream connects, or a whole reply has come."""
         await self.read()
         return self
 
@@ -57,8 +57,7 @@ class Exchange(Struct, eq=False):
         while self._response is None:
             attempt = self._attempt or self._begin()
             if (events := await attempt.read()) is not None:
-                if events:
-                    self._shown = True
+                self._shown = self._shown or bool(events)
                 return events
             if delay := self._settle(attempt):
                 await pause(delay) if self._awaits else time.sleep(delay)
@@ -85,7 +84,7 @@ class Exchange(Struct, eq=False):
         if type(result) is Response and not (
             call.answer or call.setup.tools or attempt.fitted.request.output
         ):
-            self._response = _with_spending(result, self._discarded) if self._discarded else result
+            self._response = _with_spending(result, self._discarded)
             return 0.0  # Plain text was asked for, so there is nothing to judge.
         remaining = self._deadline - time.monotonic()
         step = call.judge(attempt, call.options.patience, remaining=remaining, shown=self._shown)
@@ -98,7 +97,7 @@ class Exchange(Struct, eq=False):
         if isinstance(step, ModelError):
             raise self._annotated(step)
         assert isinstance(result, Response)
-        response = _with_spending(result, self._discarded) if self._discarded else result
+        response = _with_spending(result, self._discarded)
         if call.answer is None or isinstance(step, Called):
             self._response = response
         elif isinstance(step, Answered):
@@ -144,10 +143,9 @@ async def pause(seconds: float) -> None:
 
 def _with_spending(response: Response[Any], discarded: tuple[Response[Any], ...]) -> Response[Any]:
     """Add what the discarded replies used, since they were paid for too."""
-    usage, cost = response.usage, response.cost
     for reply in discarded:
-        usage, cost = usage + reply.usage, plus(cost, reply.cost)
-    return replace(response, usage=usage, cost=cost)
+        response = replace(response, usage=response.usage + reply.usage, cost=plus(response.cost, reply.cost))
+    return response
 
 
 def _no_answer(attempt: Attempt, verdict: Verdict, response: Response[Any]) -> AnswerError:

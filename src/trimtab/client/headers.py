@@ -1,12 +1,12 @@
 """The checks on `headers=`. A value may be a secret, so no error and no traceback shows one."""
 
-import re
 from collections.abc import Mapping
 
 from trimtab.core.errors import ConfigurationError
 from trimtab.core.request import HiddenHeaders
+from trimtab.transport.rules import HEADER_NAME
 
-_NAME = r"[a-zA-Z0-9!#$%&'*+.^_`|~-]{1,256}"
+_LONGEST_NAME = 256
 _LONGEST_VALUE = 16_384
 _KEYS = (
     "authorization api-key x-api-key x-goog-api-key x-amz-date x-amz-security-token chatgpt-account-id"
@@ -34,7 +34,7 @@ def _copied(given: object) -> HiddenHeaders | str:
         return f"headers must be a dict of names and values, not a {type(given).__name__}."
     headers: dict[str, str] = {}
     for position, (written, value) in enumerate(given.items(), 1):
-        if not isinstance(written, str) or not re.fullmatch(_NAME, written):
+        if not (isinstance(written, str) and HEADER_NAME.fullmatch(written)) or len(written) > _LONGEST_NAME:
             return f"Name {position} in headers is not valid. Use letters, digits and -, with no colon."
         name = written.lower()
         if name in _KEYS:

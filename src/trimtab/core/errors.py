@@ -20,6 +20,7 @@ TrimtabError
         RunBusyError
             WaitTimeoutError
         RunConflictError
+        RequestChangedError
         StaleDecisionError
         NoAnswerError
 """

@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol, TypeVar
 from weakref import WeakSet
 
@@ -134,7 +135,7 @@ def off_loop(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-def background_loop(name: str) -> AbstractEventLoop:
+def background_loop(name: str, kind: Callable[[], AbstractEventLoop] | None = None) -> AbstractEventLoop:
     """The process's one event loop of this name, running on a thread of its own."""
     import asyncio
 
@@ -142,15 +143,13 @@ def background_loop(name: str) -> AbstractEventLoop:
     if (own := threading.current_thread().name.removeprefix("trimtab-loop-")).rstrip("+") == name:
         name = own + "+"
     if (loop := _loops.get(name)) is None:
-        new = asyncio.new_event_loop()
+        new = (kind or asyncio.new_event_loop)()
         if (loop := _loops.setdefault(name, new)) is not new:
             new.close()
             return loop
         try:
-            arguments = (loop, loop.create_future())
-            threading.Thread(
-                target=run_until, args=arguments, name=f"trimtab-loop-{name}", daemon=True
-            ).start()
+            forever = partial(run_until, loop, loop.create_future())
+            threading.Thread(target=forever, name=f"trimtab-loop-{name}", daemon=True).start()
         except BaseException:
             del _loops[name]
             raise

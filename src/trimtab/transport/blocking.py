@@ -201,9 +201,7 @@ def exchange(request: HttpRequest, timeout: float, limit: int, *, streaming: boo
     lane = _lane(request, timeout)
     try:
         lane.start(request, timeout, limit)
-        while not (lane.has_head() if streaming else lane.done):
-            if lane.error:
-                raise lane.error
+        while not lane.has_reply(streaming):
             if (left := deadline - monotonic()) <= 0:
                 raise lane.timed_out(timeout)
             lane.step(left)

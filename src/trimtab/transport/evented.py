@@ -4,13 +4,12 @@ import asyncio
 import sys
 from collections.abc import Coroutine
 from contextlib import suppress
-from functools import cache
 from time import monotonic
 from typing import Any, TypeVar
 
 import pycurl
 
-from trimtab.core.process import in_thread, on_fork
+from trimtab.core.process import background_loop
 from trimtab.transport import descriptors, rules
 from trimtab.transport.loops import Alarm, PerLoop
 from trimtab.transport.protocol import AsyncHttpStream, HttpRequest, HttpResponse
@@ -86,8 +85,9 @@ class Pool(Owner):
         self._active: dict[pycurl.Curl, Job] = {}
         self._idle: list[Job] = []
         self._watched: dict[int, int] = {}
-        # With its first transfer, libcurl announces a socket of its own, by which its resolver wakes it.
-        # Watching costs as much as a small call, so that waits until more than a reply is awaited.
+        # Whenever it gets a transfer after being idle, libcurl asks us to watch the socket by which its
+        # resolver wakes it. That costs as much as a small call, so it is put off: a request that goes out at
+        # once, on an open connection, often ends without it.
         self._put_off: dict[int, int] = {}
         self._putting_off = False
         self._alarm = Alarm(self.loop, self.act)
@@ -206,23 +206,29 @@ class Pool(Owner):
 _pools = PerLoop(Pool, Pool.close)
 
 
-async def _start(request: HttpRequest, timeout: float, limit: int, streaming: bool) -> tuple[Pool, Job]:
+async def _exchange(request: HttpRequest, timeout: float, limit: int, streaming: bool) -> tuple[Pool, Job]:
+    """Send a request, and wait for the whole reply or a stream's headers. The caller releases the job."""
+    deadline = monotonic() + timeout
     try:
         pool = await _pools.get()
-        return pool, pool.start(request, timeout, limit, streaming=streaming)
+        job = pool.start(request, timeout, limit, streaming=streaming)
     except pycurl.error as error:
         raise setup_failed(request, error) from None
+    try:
+        while not job.has_reply(streaming):
+            await job.change(deadline, timeout)
+    except BaseException:
+        pool.release(job)
+        raise
+    return pool, job
 
 
 async def send(request: HttpRequest, timeout: float, limit: int) -> HttpResponse:
     """Send a request and wait for the whole reply."""
     if _cannot_watch_sockets():
-        return await _relay(send(request, timeout, limit), _background())
-    deadline = monotonic() + timeout
-    pool, job = await _start(request, timeout, limit, streaming=False)
+        return await _relay(send(request, timeout, limit))
+    pool, job = await _exchange(request, timeout, limit, streaming=False)
     try:
-        while not job.done:
-            await job.change(deadline, timeout)
         return job.response()
     finally:
         pool.release(job)
@@ -231,19 +237,8 @@ async def send(request: HttpRequest, timeout: float, limit: int) -> HttpResponse
 async def open_stream(request: HttpRequest, timeout: float, limit: int) -> AsyncHttpStream:
     """Send a request and wait for the reply's headers."""
     if _cannot_watch_sockets():
-        loop = _background()
-        return RelayedStream(await _relay(open_stream(request, timeout, limit), loop), loop)
-    deadline = monotonic() + timeout
-    pool, job = await _start(request, timeout, limit, streaming=True)
-    try:
-        while not job.has_head():
-            if job.error:
-                raise job.error
-            await job.change(deadline, timeout)
-    except BaseException:
-        pool.release(job)
-        raise
-    return Stream(pool, job)
+        return RelayedStream(await _relay(open_stream(request, timeout, limit)))
+    return Stream(*await _exchange(request, timeout, limit, streaming=True))
 
 
 class Stream:
@@ -296,29 +291,19 @@ def _cannot_watch_sockets() -> bool:
     return type(asyncio.get_running_loop()).add_reader is asyncio.AbstractEventLoop.add_reader
 
 
-@cache
-def _background() -> asyncio.AbstractEventLoop:
-    loop = asyncio.SelectorEventLoop()  # `background_loop` would make one of the default kind.
-    in_thread(loop.run_forever)
-    return loop
-
-
-on_fork(after_in_child=_background.cache_clear)
-
-
-def _relay(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> asyncio.Future[T]:
+def _relay(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+    loop = background_loop("sockets", asyncio.SelectorEventLoop)
     return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
 
 class RelayedStream:
-    """A reply that is arriving on another loop."""
+    """A reply that is arriving on the loop in the background."""
 
-    def __init__(self, stream: AsyncHttpStream, loop: asyncio.AbstractEventLoop) -> None:
-        self._stream, self._loop = stream, loop
-        self.status, self.headers = stream.status, stream.headers
+    def __init__(self, stream: AsyncHttpStream) -> None:
+        self._stream, self.status, self.headers = stream, stream.status, stream.headers
 
     async def read(self, timeout: float) -> bytes:
-        return await _relay(self._stream.read(timeout), self._loop)
+        return await _relay(self._stream.read(timeout))
 
     async def close(self) -> None:
-        await _relay(self._stream.close(), self._loop)
+        await _relay(self._stream.close())

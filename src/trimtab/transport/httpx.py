@@ -10,7 +10,7 @@ import threading
 import urllib.request
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
+from functools import cache, partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -44,12 +44,11 @@ class HttpxTransport:
         *,
         max_reply_bytes: int = rules.MAX_REPLY_BYTES,
     ) -> None:
-        if not isinstance(client, httpx.Client | None) or not isinstance(
-            async_client, httpx.AsyncClient | None
-        ):
-            raise ConfigurationError(
-                "Pass an httpx.Client as client=, and an httpx.AsyncClient as async_client=."
-            )
+        for given, kind in (client, httpx.Client), (async_client, httpx.AsyncClient):
+            if given is not None and not isinstance(given, kind):
+                raise ConfigurationError(
+                    "Pass an httpx.Client as client=, and an httpx.AsyncClient as async_client=."
+                )
         self._client = client
         self._async_client = async_client
         self._limit = max_reply_bytes
@@ -107,14 +106,8 @@ def _new(kind: type[AnyClient]) -> AnyClient:
 
 
 _own_async = PerLoop(lambda: _new(httpx.AsyncClient), httpx.AsyncClient.aclose)
-_own: list[httpx.Client] = []
-on_fork(after_in_child=_own.clear)
-
-
-def _own_client() -> httpx.Client:
-    if not _own:
-        _own.append(_new(httpx.Client))
-    return _own[0]
+_own_client = cache(lambda: _new(httpx.Client))
+on_fork(after_in_child=_own_client.cache_clear)
 
 
 def _direct_if_loopback(client: AnyClient, origin: rules.Origin) -> AnyClient:

@@ -17,7 +17,7 @@ USER_AGENT = "trimtab"
 _URL = re.compile(
     r"(https?)://(?:[^/?#@\\\x00- ]*@)?(\[[0-9a-f:.]+\]|[\w.-]+)(:[0-9]{1,5})?(?:[/?][^\x00- \x7f]*)?", re.I
 )
-_HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 
 
 class Origin(Struct, frozen=True):
@@ -42,7 +42,7 @@ def origin_of(url: str) -> Origin:
 def check_headers(headers: tuple[tuple[str, str], ...]) -> None:
     """Refuse what could end a header and start another. No value is shown, since any may be a key."""
     for name, value in headers:
-        if not _HEADER_NAME.fullmatch(name):
+        if not HEADER_NAME.fullmatch(name):
             raise ModelError(
                 "A request header has a name that HTTP does not allow. Use letters, digits and hyphens.",
                 kind="invalid_request",

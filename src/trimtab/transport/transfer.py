@@ -78,10 +78,7 @@ def _roots_under_wine() -> bytes | None:
 
 
 def setup_failed(request: HttpRequest, error: pycurl.error) -> ModelError:
-    """Why libcurl could not begin a request.
-
-    Its build may be old, and it takes descriptors to make a handle.
-    """
+    """Why libcurl could not begin a request: it needs descriptors for a handle, or its build is too old."""
     origin = rules.origin_of(request.url)
     if descriptors.are_scarce():
         return rules.out_of_descriptors(origin, descriptors.limit())
@@ -138,8 +135,7 @@ class Owner:
     def forked(self) -> None:
         import ctypes
 
-        # Freeing a handle, even at exit, would end the parent's TLS sessions and wait for its resolver
-        # threads.
+        # It is never freed, even at exit: that would end the parent's TLS sessions and wait for its threads.
         self.inherited = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
@@ -230,11 +226,13 @@ class Transfer(Owner):
         """A copy of the reply's headers, which outlasts this handle's next use."""
         return Headers(self._lines.copy())
 
-    def has_head(self) -> bool:
-        """Whether the final reply's headers are all here."""
-        if self.chunks or (self.done and self.error is None):
+    def has_reply(self, streaming: bool) -> bool:
+        """Whether the whole reply is here, or for a stream its headers. A failure before that is raised."""
+        if streaming and (self.chunks or (self._lines and self._lines[-1].isspace() and self.status >= 200)):
             return True
-        return bool(self._lines) and self._lines[-1].isspace() and self.status >= 200
+        if self.error:
+            raise self.error
+        return self.done
 
     def take(self) -> bytes:
         """What has arrived. A failure is raised only after the bytes that came before it were taken."""
@@ -245,9 +243,7 @@ class Transfer(Owner):
         return data
 
     def response(self) -> HttpResponse:
-        """The whole reply of a transfer that is done. If it failed, this raises."""
-        if self.error:
-            raise self.error
+        """The whole reply, once it is here."""
         return HttpResponse(self.status, self.headers(), b"".join(self.chunks))
 
     @property

@@ -38,7 +38,7 @@ _PARTS_BY_ROLE: dict[str, set[type]] = {
     "tool": {ToolResult},
 }
 _NO_TURN = Message("assistant", ())
-_MARK = Text("<the text>")
+_frames: dict[str, dict[str, list[bytes]]] = {}
 _encode = msgspec.json.Encoder().encode
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -64,11 +64,7 @@ class Codec(ABC):
         fields = self._with_extra(present(self.fields()))
         opening = dump({**fields, self.history_field: []}).removesuffix(b"]}")
         self._head = opening + _items(self.preamble())
-        # Most messages are one text, and differ in nothing else. These are the bytes before and after it.
-        self._frames = {
-            role: _items(self._message(Message(role, (_MARK,)))).split(_encode(_MARK.text))
-            for role in ("user", "assistant")
-        }
+        self._frames = _frames.get(self._key) or _frames.setdefault(self._key, self._find_frames())
 
     @classmethod
     def long_call_seconds(cls, request: Request) -> float | None:
@@ -138,6 +134,14 @@ class Codec(ABC):
         # Every piece ends in a comma, so that the body is built by one join, with no other copy.
         pieces[-1:] = memoryview(pieces[-1])[:-1], b"]}"
         return b"".join(pieces)
+
+    def _find_frames(self) -> dict[str, list[bytes]]:
+        """By role, the bytes before and after the text of a message that holds nothing else, as most do."""
+        mark = Text("<the text>")
+        return {
+            role: _items(self._message(Message(role, (mark,)))).split(_encode(mark.text))
+            for role in ("user", "assistant")
+        }
 
     def _piece(self, message: Message) -> bytes:
         parts, origin, frame = message.parts, message.origin, self._frames.get(message.role)
