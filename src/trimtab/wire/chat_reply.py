@@ -2,18 +2,24 @@
 
 from contextlib import suppress
 from decimal import Decimal
-from itertools import chain
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from trimtab.core.events import ReasoningDelta, TextDelta
-from trimtab.core.messages import Origin, Part, Reasoning, Text, ToolCall
-from trimtab.core.quirks import Quirks
-from trimtab.core.request import Request
+from trimtab.core.messages import Part, Reasoning, Text, ToolCall
 from trimtab.core.response import SERVER_TOOL, Refusal, Usage
-from trimtab.wire.decoding import BAD_CALL_REASONS, Ending, Reported, StreamDecoder, Turn, known
+from trimtab.wire import citations
+from trimtab.wire.decoding import (
+    BAD_CALL_REASONS,
+    NO_DETAILS,
+    Ending,
+    StreamDecoder,
+    TokenDetails,
+    Turn,
+    known,
+)
 from trimtab.wire.limits import BadReply, member
 from trimtab.wire.replay import Block
 
@@ -43,20 +49,12 @@ class _ChatDelta(Struct, gc=False):
     executed_tools: Any = None
 
 
-class _ChatDetails(Struct, frozen=True, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    audio_tokens: int | None = None
-    image_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
 class _ChatUsage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
-    prompt_tokens_details: _ChatDetails | None = None
-    completion_tokens_details: _ChatDetails | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
     # Other servers' names for the same counts.
     cached_tokens: int | None = None
     num_cached_tokens: int | None = None
@@ -106,15 +104,15 @@ class _ChatChunk(Struct, gc=False):
 class _OpenCall(Struct):
     position: int
     id: str
-    minted: bool
     name: str
-    pieces: list[str]
-    extra: Any = None
-    may_repeat: bool = False
+    minted: bool
+    """Its id is ours, and gives way to one that the server sends later."""
+    may_repeat: bool
     """Nothing shows it to be a new call, so it is one only if it differs from those before."""
+    pieces: list[str] = []
+    extra: Any = None
 
 
-_NO_DETAILS = _ChatDetails()
 _CUT_UPSTREAM = ("length", "max_tokens", "max_output_tokens", "MAX_TOKENS")
 
 
@@ -133,29 +131,24 @@ class ChatDecoder(StreamDecoder):
     }
     decode_whole = decode_event = msgspec.json.Decoder(_ChatChunk, strict=False).decode
 
-    _whole = False
-    _counts: _ChatUsage | None = None
-    _upstream_reason: str | None = None
+    _text: list[str] = []
+    _thoughts: list[str] = []
     _reasoning_field: str | None = None
+    _details: list[tuple[Block, list[str]]] = []
+    _refusal: list[str] = []
     _extra: Any = None
-    _used_own_tool = False
-    _listed: tuple[Any, Any] = (None, None)
-    """The addresses that the whole reply cites, and the search results that describe them."""
+    _calls: list[_OpenCall] = []
+    _open: dict[int | str | None, _OpenCall] = {}
+    """The calls by index and by id. The latest is under None."""
     _calling: int | None = None
     """The choice whose calls are taken."""
-
-    def __init__(self, origin: Origin, request: Request, quirks: Quirks) -> None:
-        super().__init__(origin, request, quirks)
-        self._text: list[str] = []
-        self._thoughts: list[str] = []
-        self._refusal: list[str] = []
-        self._annotations: list[Any] = []
-        self._details: list[tuple[Block, list[str]]] = []
-        self._calls: list[_OpenCall] = []
-        self._open: dict[int | str | None, _OpenCall] = {}
+    _upstream_reason: str | None = None
+    _used_own_tool: bool = False
+    _annotations: list[Any] = []
+    _listed: tuple[Any, Any] = (None, None)
+    """The addresses that the whole reply cites, and the search results that describe them."""
 
     def take_whole(self, body: _ChatChunk) -> None:
-        self._whole = True
         for index, choice in enumerate(body.choices or ()):
             choice.index, choice.delta = index, choice.message
         self.take_event(body)
@@ -168,13 +161,13 @@ class ChatDecoder(StreamDecoder):
         if event.service_tier:
             self.tier = event.service_tier
         if event.usage:
-            self._counts = event.usage
+            self.counts = event.usage
         if event.citations or event.search_results:
             self._listed = event.citations or self._listed[0], event.search_results or self._listed[1]
         choices = event.choices
         if not choices or event.error:
             if event.error or event.detail or event.message:
-                raise Reported
+                raise self.reported()
             return
         for choice in choices:
             if choice.index:
@@ -219,9 +212,9 @@ class ChatDecoder(StreamDecoder):
 
     def _take_ending(self, choice: _Choice, event: _ChatChunk) -> None:
         # Moonshot and Groq each have a place of their own for the usage.
-        self._counts = event.usage or choice.usage or (event.x_groq or _Groq()).usage or self._counts
+        self.counts = event.usage or choice.usage or (event.x_groq or _Groq()).usage or self.counts
         if choice.error:
-            raise Reported(msgspec.json.encode({"error": choice.error}))
+            raise self.reported(choice.error)
         # Some gateways close every stream with a plain stop, even after another reason.
         if not self.reason or choice.finish_reason != "stop":
             self.reason, self._upstream_reason = choice.finish_reason, choice.native_finish_reason
@@ -243,12 +236,10 @@ class ChatDecoder(StreamDecoder):
 
     def _take_detail(self, detail: Any) -> str:
         """A detail is streamed in fragments, with its signature last, but must go back as one."""
-        kind = member(detail, "type", str)
-        field = "summary" if kind == "reasoning.summary" else "text"
-        text = member(detail, field, str)
+        kind, text = member(detail, "type", str), member(detail, _text_field(detail), str)
         last, pieces = self._details[-1] if self._details else ({}, [])
         same = last.get("type") == kind and last.get("index") == detail.get("index")
-        if same and not self._whole and "data" not in detail and not (text and last.get("signature")):
+        if same and not self.whole and "data" not in detail and not (text and last.get("signature")):
             last.update({key: value for key, value in detail.items() if value})
             pieces.append(text)
         else:
@@ -280,8 +271,8 @@ class ChatDecoder(StreamDecoder):
             if may_repeat and last and arguments and (last.name, "".join(last.pieces)) == (name, arguments):
                 return
             position = len(self._calls)
-            call = _OpenCall(position, fragment.id or self.mint_id(position), not fragment.id, name, [])
-            call.may_repeat = may_repeat
+            id = fragment.id or self.mint_id(position)
+            call = _OpenCall(position, id, name, minted=not fragment.id, may_repeat=may_repeat)
             self._calls.append(call)
         elif fragment.id and call.minted:
             call.id, call.minted, call.may_repeat = fragment.id, False, False
@@ -294,7 +285,7 @@ class ChatDecoder(StreamDecoder):
 
     def _may_repeat(self, fragment: _Call) -> bool:
         """Whether a fragment that starts a call could be a server sending an earlier one again."""
-        if self._whole or not self._calls:
+        if self.whole or not self._calls:
             return False
         last = self._open.get(fragment.index)
         if fragment.id:
@@ -304,7 +295,7 @@ class ChatDecoder(StreamDecoder):
 
     def _continued(self, fragment: _Call, name: str, arguments: str) -> _OpenCall | None:
         """The call that a fragment belongs to. Servers omit indexes and ids, and repeat both."""
-        if self._whole:
+        if self.whole:
             return None
         if not name and fragment.id and fragment.id in self._open:
             return self._open[fragment.id]
@@ -320,7 +311,7 @@ class ChatDecoder(StreamDecoder):
 
     def complete(self) -> bool:
         # A few servers give no reason. Their closing usage count shows that the stream was not cut.
-        return self._whole or bool(self.reason) or (self.done and self._counts is not None)
+        return self.whole or bool(self.reason) or (self.done and self.counts is not None)
 
     def ending(self, usage: Usage) -> Ending | None:
         if not self.reason:
@@ -352,10 +343,8 @@ class ChatDecoder(StreamDecoder):
             kept["refusal"] = "".join(self._refusal)
             self.refusal = Refusal("model", kept["refusal"])
         if self._annotations or any(self._listed):
-            from trimtab.wire.citations import gathered, of_annotations, of_urls
-
-            placed = of_annotations(self._annotations, 0, sum(map(len, self._text)))
-            self.citations = gathered(chain(placed, of_urls(*self._listed)))
+            placed = citations.of_texts([{"text": "".join(self._text), "annotations": self._annotations}])
+            self.citations = citations.gathered(placed, citations.of_urls(*self._listed))
         self.opaque = True
         return parts, [kept] if kept else None
 
@@ -364,10 +353,10 @@ class ChatDecoder(StreamDecoder):
         return [token for choice in first for token in (choice.get("logprobs") or {}).get("content") or ()]
 
     def _kept_reasoning(self, thoughts: str) -> Block:
-        details = []
-        for detail, pieces in self._details:
-            field = "summary" if detail.get("type") == "reasoning.summary" else "text"
-            details.append(detail | {field: "".join(pieces)} if any(pieces) else dict(detail))
+        details = [
+            detail | {_text_field(detail): "".join(pieces)} if any(pieces) else dict(detail)
+            for detail, pieces in self._details
+        ]
         if not details:
             return {"field": self._reasoning_field}
         if details[0].get("text") != thoughts:
@@ -375,21 +364,19 @@ class ChatDecoder(StreamDecoder):
         details[0]["text"] = None
         return {"field": "details", "details": details}
 
-    def usage(self) -> Usage:
-        counts = self._counts
-        if counts is None:
-            return Usage()
+    def usage(self, counts: _ChatUsage) -> Usage:
         if self.quirks.reports_cost:
             self.cost = _cost(counts)
-        inputs = counts.prompt_tokens_details or _NO_DETAILS
-        outputs = counts.completion_tokens_details or _NO_DETAILS
+        inputs = counts.prompt_tokens_details or NO_DETAILS
+        outputs = counts.completion_tokens_details or NO_DETAILS
         read, written = known(counts.prompt_tokens), known(counts.completion_tokens)
-        if read is not None and written is not None and (counts.total_tokens or 0) > read + written:
+        if read is not None and written is not None and counts.total_tokens:
             # Mistral counts audio apart from its input; xAI and Google count reasoning apart from output.
-            apart = (counts.total_tokens or 0) - read - written
-            read, written = (
-                (read + apart, written) if apart == inputs.audio_tokens else (read, written + apart)
-            )
+            apart = max(counts.total_tokens - read - written, 0)
+            if apart == inputs.audio_tokens:
+                read += apart
+            else:
+                written += apart
         cached = _first(
             inputs.cached_tokens,
             counts.prompt_cache_hit_tokens,
@@ -400,18 +387,19 @@ class ChatDecoder(StreamDecoder):
         cache_write = _first(inputs.cache_write_tokens, counts.cache_creation_input_tokens)
         reasoning = _first(outputs.reasoning_tokens, counts.reasoning_tokens)
         self.tier = self.tier or counts.service_tier
+        searched = counts.num_sources_used or counts.search_context_size or counts.server_tool_use
         rate = None
         if inputs.audio_tokens or outputs.audio_tokens or counts.prompt_audio_seconds:
             rate = "audio"
         elif outputs.image_tokens:
             rate = "image"
-        elif self._searched(counts):
+        elif searched or self._used_own_tool or self.asked("web_search_options") is not None:
             rate = SERVER_TOOL
         return Usage(read, written, cached, cache_write, reasoning, rate)
 
-    def _searched(self, counts: _ChatUsage) -> bool:
-        reported = counts.num_sources_used or counts.search_context_size or counts.server_tool_use
-        return bool(reported or self._used_own_tool or self.asked("web_search_options") is not None)
+
+def _text_field(detail: Block) -> str:
+    return "summary" if detail.get("type") == "reasoning.summary" else "text"
 
 
 def _arguments(call: _OpenCall) -> str:

@@ -4,16 +4,16 @@ They only add to a reply, so a member of the wrong type is passed over and never
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from trimtab.core.messages import Citation
 from trimtab.wire.limits import MAX_CITATIONS, MAX_EVENT_BYTES, BadReply, too_large
 
 
-def gathered(citations: Iterable[Citation]) -> tuple[Citation, ...]:
+def gathered(*citations: Iterable[Citation]) -> tuple[Citation, ...]:
     """Less repeats and those that name nothing. Raises `BadReply` past the limits."""
-    found = list(islice(citations, MAX_CITATIONS + 1))
+    found = list(islice(chain(*citations), MAX_CITATIONS + 1))
     if len(found) > MAX_CITATIONS:
         raise BadReply(f"it has more than the limit of {MAX_CITATIONS:,} citations")
     # One source can be cited many times, and is stored with each.
@@ -29,19 +29,21 @@ def of_block(citations: object, start: int, end: int) -> Iterator[Citation]:
         title = _text(each, "title", "document_title")
         if title is None and type(index := each.get("document_index")) is int:
             title = f"Document {index + 1}"
-        yield Citation(
-            _text(each, "url", "source"), title, _text(each, "cited_text"), *_span(start, end, end)
-        )
+        span = _span(start, end, end)
+        yield Citation(_text(each, "url", "source"), title, _text(each, "cited_text"), *span)
 
 
-def of_annotations(annotations: object, offset: int, length: int) -> Iterator[Citation]:
-    """Responses and Chat count characters within one piece of text, which is at `offset` in the turn's."""
-    for each in _objects(annotations):
-        each = _object(each, "url_citation") or each
-        span = _span(each.get("start_index"), each.get("end_index"), length, offset)
-        yield Citation(
-            _text(each, "url"), _text(each, "title", "filename", "file_id"), _text(each, "content"), *span
-        )
+def of_texts(entries: list[dict[str, Any]]) -> Iterator[Citation]:
+    """Responses and Chat annotate each piece of the turn's text, and count characters within that piece."""
+    offset = 0
+    for entry in entries:
+        length = len(entry.get("text") or "")
+        for each in _objects(entry.get("annotations")):
+            each = _object(each, "url_citation") or each
+            span = _span(each.get("start_index"), each.get("end_index"), length, offset)
+            title = _text(each, "title", "filename", "file_id")
+            yield Citation(_text(each, "url"), title, _text(each, "content"), *span)
+        offset += length
 
 
 def of_urls(urls: object, results: object) -> Iterator[Citation]:
@@ -63,10 +65,8 @@ def of_grounding(reports: list[Any], text: str) -> Iterator[Citation]:
             sources.append((_text(about, "uri", "sourceUri"), title, _text(about, "text")))
     cited, data = set(), text.encode()
     for support in supports[: MAX_CITATIONS + 1]:
-        indices, span = (
-            support.get("groundingChunkIndices"),
-            _passage(_object(support, "segment"), text, data),
-        )
+        indices = support.get("groundingChunkIndices")
+        span = _passage(_object(support, "segment"), text, data)
         for index in indices if isinstance(indices, list) else ():
             if type(index) is int and 0 <= index < len(sources):
                 cited.add(sources[index])

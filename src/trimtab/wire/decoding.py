@@ -1,22 +1,24 @@
 """What the four reply decoders share: framing, limits, and the verdict on how a reply ended."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from binascii import crc32
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from typing import Any, ClassVar, Literal, TypeVar
 
+import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from trimtab.core.events import Delta, ReasoningDelta, TextDelta, ToolCallDelta
 from trimtab.core.messages import Citation, Message, Origin, Part, Reasoning, Text, ToolCall
-from trimtab.core.model_errors import ContextOverflowError, ModelError
+from trimtab.core.model_errors import Cause, ContextOverflowError, ErrorKind, ModelError
 from trimtab.core.quirks import Quirks
 from trimtab.core.request import Request
-from trimtab.core.response import BATCH, Logprob, Received, Refusal, Response, Usage
+from trimtab.core.response import BATCH, FinishReason, Logprob, Received, Refusal, Response, Usage
 from trimtab.wire import limits
-from trimtab.wire.limits import SHALLOW, BadCall, BadReply
+from trimtab.wire.limits import SHALLOW, BadCall, BadReply, quoted
 from trimtab.wire.replay import Block, seal
 from trimtab.wire.sse import EventParser
 
@@ -35,17 +37,16 @@ BAD_CALL_REASONS = (
 """Gemini's and Bedrock's stop reasons for a slip in a tool call."""
 
 _STANDARD = ("default", "standard", "auto", "on_demand", "standard_only", "global", "not_available")
-_BOM = b"\xef\xbb\xbf"
-_LEADING = _BOM + b" \t\r\n"
-_TOOL_NAME = r"[a-zA-Z0-9_.:-]{1,128}"  # The widest grammar of the four dialects.
+_LEADING = b"\xef\xbb\xbf \t\r\n"  # A byte order mark, and white space.
+_TOOL_NAME = re.compile(r"[a-zA-Z0-9_.:-]{1,128}")  # The widest grammar of the four dialects.
 # Escapes are matched from the left, so that an escaped backslash before a `u` is not taken for one.
 _ESCAPE = r"(?i)\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)"
 _T = TypeVar("_T")
 
 
 def parse(decode: Callable[[bytes], _T], data: bytes) -> _T:
-    """Decode a reply's JSON within the limits. Raises `BadReply`."""
-    if len(data) > limits.SHALLOW:
+    """Decode a reply's JSON within the  Raises `BadReply`."""
+    if len(data) > SHALLOW:
         limits.check_depth(data)
     try:
         return decode(data)
@@ -63,55 +64,78 @@ def _mended(data: bytes) -> bytes:
     return re.sub(_ESCAPE, lambda escape: "\ufffd" if escape[1] else escape[0], text).encode()
 
 
-class Reported(Exception):
-    """The JSON just read reports a failure. The argument, if any, is the piece of it that does."""
+class TokenDetails(Struct, frozen=True, gc=False):
+    """How Chat and Responses break down a count of input or of output."""
+
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    audio_tokens: int | None = None
+    image_tokens: int | None = None
+    reasoning_tokens: int | None = None
 
 
-class StreamDecoder(ABC):
+NO_DETAILS = TokenDetails()
+
+
+class StreamDecoder(Struct, eq=False):
     """Reads one reply, whole or in pieces. Any bytes give a `Response` or a `ModelError`.
 
     A dialect gathers what `take_whole` and `take_event` are given, and hands it over in `turn`.
-    Defaults live on the class, because one of these is made for every call.
+    It is a `Struct` because one is made for every call, and a struct is quick to make.
     """
 
     endings: ClassVar[Mapping[str, Ending]]
     """What each known stop reason means. Any other is a failure."""
-    decode_whole: Callable[[bytes], Any]
-    decode_event: Callable[[bytes], Any]
+    decode_whole: ClassVar[Any]
+    decode_event: ClassVar[Any]
+    """The functions from JSON to what `take_whole` and `take_event` are given."""
+    received_type: ClassVar[type[Received]] = Received
 
-    events = 0
+    origin: Origin
+    request: Request
+    quirks: Quirks
+
+    deltas: list[Delta] = []
+    events: int = 0
     """Events so far. Comments, which only keep a connection alive, do not count."""
-    done = False
+    done: bool = False
     """No more bytes are needed: call `finish`."""
+    whole: bool = False
+    """The reply came as one JSON value, and not as events."""
 
+    # What the dialect finds in the reply.
     id: str | None = None
     model: str | None = None
     reason: str | None = None
     """The stop reason in the provider's word. A reply is complete only once it has one."""
     explanation: str | None = None
     refusal: Refusal | None = None
+    counts: Any = None
+    """The token counts in the dialect's shape, which `usage` reads."""
     cost: Decimal | None = None
     tier: object = None
     """The service tier that the provider says it used."""
-    opaque = False
+    opaque: bool = False
     """See `Sealed.opaque`."""
     citations: tuple[Citation, ...] = ()
     """Set by `turn`."""
-    received_type = Received
 
-    _size = 0
-    _argument_size = 0
+    _size: int = 0
+    _argument_size: int = 0
+    _calls_started: int = 0
+    _unframed: bytearray = bytearray()
     _parser: EventParser | None = None
-    _ended = False
+    _received: list[bytes] = []
+    _ended: bool = False
     _failure: ModelError | None = None
 
-    def __init__(self, origin: Origin, request: Request, quirks: Quirks) -> None:
-        self.origin = origin
-        self.request = request
-        self.quirks = quirks
-        self.deltas: list[Delta] = []
-        self._unframed = bytearray()
-        self._received: list[bytes] = []
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"  # A struct would show what was received, which may echo the key.
+
+    def __rich_repr__(self) -> list[Any]:
+        return []
+
+    # What a dialect fills in
 
     @abstractmethod
     def take_whole(self, body: Any) -> None: ...
@@ -124,7 +148,7 @@ class StreamDecoder(ABC):
         """The parts so far, and the blocks to replay them with, or None if the parts say everything."""
 
     @abstractmethod
-    def usage(self) -> Usage: ...
+    def usage(self, counts: Any) -> Usage: ...
 
     def tokens(self, reply: Any) -> list[Any]:
         """The logprobs in a body or an event, in the shape that Chat gives them."""
@@ -136,18 +160,51 @@ class StreamDecoder(ABC):
     def complete(self) -> bool:
         return self.done
 
-    def take_sentinel(self) -> None:  # noqa: B027
+    def take_sentinel(self) -> None:
         """`[DONE]` belongs to Chat, but gateways add it to any dialect."""
 
-    def show_call(self, position: int, id: str, name: str, arguments: str) -> None:
+    # What a dialect can use
+
+    def start_call(self, id: str, name: str, arguments: str = "") -> ToolCallDelta:
+        """Pass on the start of the next call, and return it for its position, id and name."""
+        position = self._calls_started
+        self._calls_started += 1
+        return self.show_call(position, id or self.mint_id(position), name, arguments)
+
+    def show_call(self, position: int, id: str, name: str, arguments: str) -> ToolCallDelta:
         """Pass on more of a call. A reply that runs away is stopped here, without waiting for its end."""
         self._argument_size += len(arguments)
         limits.check_calls(position + 1, self._argument_size)
-        self.deltas.append(ToolCallDelta(position, id, name, arguments))
+        self.deltas.append(delta := ToolCallDelta(position, id, name, arguments))
+        return delta
+
+    def mint_id(self, position: int) -> str:
+        """An id for a call that came without: the same for the same bytes, and valid on every provider."""
+        return f"c{(crc32((self.id or '').encode()) + position) % 2**32:08x}"
+
+    def asked(self, field: str) -> Any:
+        """A raw field of the request."""
+        return self.request.extra.get(field) if self.request.extra else None
+
+    def reported(self, error: object = None) -> ModelError:
+        """The failure that the JSON just read reports: in its piece `error`, or else as a whole."""
+        from trimtab.wire.failures import classify
+
+        body = msgspec.json.encode({"error": error}) if error else self._received[-1]
+        return classify(200, {}, body, provider=self.origin.provider)
+
+    def stated_reason(self) -> str:
+        reason = quoted(self.reason or "no reason")
+        return f"{reason} ({quoted(self.explanation)})" if self.explanation else reason
+
+    # From bytes to JSON
 
     def read_whole(self, body: bytes) -> Response[Any]:
-        if body[:1] == b"{":
-            self._read_json(body)
+        if body[:1] == b"{" and len(body) <= limits.MAX_REPLY_BYTES:
+            try:
+                self._read_json(body)
+            except (BadReply, ModelError) as fault:
+                self._fail(fault)
         else:
             self.feed(body)
         return self.finish()
@@ -157,9 +214,9 @@ class StreamDecoder(ABC):
 
         A failure sets `done` and is raised by `finish`, so that the deltas before it are not lost.
         """
-        deltas = self.deltas = []
+        self.deltas = []
         if self.done or self._ended:
-            return deltas
+            return self.deltas
         self._size += len(data)
         try:
             if self._size > limits.MAX_REPLY_BYTES:
@@ -170,9 +227,9 @@ class StreamDecoder(ABC):
                 self._read_events(self._parser.feed(data))
             else:
                 self._begin(data)
-        except BadReply as fault:
-            self._fail(self._invalid(fault))
-        return deltas
+        except (BadReply, ModelError) as fault:
+            self._fail(fault)
+        return self.deltas
 
     def _begin(self, data: bytes) -> None:
         """Some servers answer with plain JSON when asked for a stream, and the other way round."""
@@ -195,45 +252,34 @@ class StreamDecoder(ABC):
                 pass  # Half an event: the stream was cut, which `finish` reports.
         elif self._unframed:
             self._read_json(bytes(self._unframed))
-            if not self._failure:
-                self.deltas[:] = _as_deltas(self.turn()[0])
+            self.deltas = as_deltas(self.turn()[0])
 
     def _read_json(self, body: bytes) -> None:
         self.events += 1
         self._received.append(body)
-        try:
-            if len(body) > limits.MAX_REPLY_BYTES:
-                raise limits.too_large("its size", limits.MAX_REPLY_BYTES)
-            self.take_whole(parse(self.decode_whole, body))
-        except Reported as report:
-            self._fail(self._reported(report, body))
-        except BadReply as fault:
-            self._fail(self._invalid(fault))
-        self.done = True
+        decoded = parse(self.decode_whole, body)
+        self.whole = self.done = True
+        self.take_whole(decoded)
 
     def _read_events(self, events: list[bytes]) -> None:
         self.events += len(events)
-        decode, take, keep = self.decode_event, self.take_event, self._received.append
-        try:
-            for data in events:
-                # This loop is the cost of a stream, so a short, sound event is spared the call to `parse`.
-                try:
-                    event = decode(data) if len(data) <= SHALLOW else parse(decode, data)
-                except (ValueError, RecursionError):
-                    self._read_odd_event(data)
-                else:
-                    take(event)
-                keep(data)
-                if self.done:
-                    return
-        except Reported as report:
-            self._fail(self._reported(report, data))
+        decode = self.decode_event
+        for data in events:
+            self._received.append(data)
+            # This loop is the cost of a stream, so a short, sound event is spared the call to `parse`.
+            try:
+                event = decode(data) if len(data) <= SHALLOW else parse(decode, data)
+            except (ValueError, RecursionError):
+                if data.strip() == b"[DONE]":
+                    self.take_sentinel()
+                elif data.strip():
+                    self.take_event(parse(decode, data))
+            else:
+                self.take_event(event)
+            if self.done:
+                return
 
-    def _read_odd_event(self, data: bytes) -> None:
-        if data.strip() == b"[DONE]":
-            self.take_sentinel()
-        elif data.strip():
-            self.take_event(parse(self.decode_event, data))
+    # From what was gathered to a response
 
     def finish(self) -> Response[Any]:
         """The reply, once `done` is set or the bytes have ended."""
@@ -242,10 +288,8 @@ class StreamDecoder(ABC):
         try:
             if not self._failure:
                 return self._conclude()
-        except BadReply as fault:
-            self._fail(self._invalid(fault))
-        except ModelError as error:
-            self._fail(error)
+        except (BadReply, ModelError) as fault:
+            self._fail(fault)
         assert self._failure
         self._failure.partial = self.partial()
         raise self._failure
@@ -253,9 +297,10 @@ class StreamDecoder(ABC):
     def partial(self) -> Response[Any] | None:
         """Whatever has arrived. It is marked as cut, so that its calls are never run."""
         try:
-            turn, usage = self._gathered()
+            turn = self.turn()
         except BadReply:
             return None
+        usage = self._used(turn)
         try:
             _calls_within_limits(turn[0])
         except BadCall:
@@ -265,69 +310,57 @@ class StreamDecoder(ABC):
         # What was received is left out, since an error in it may echo the key.
         return self._response(turn, "length", usage, None)
 
-    def _gathered(self) -> tuple[Turn, Usage]:
-        """The turn, and its usage less what cannot be true."""
-        turn, usage = self.turn(), self.usage()
+    def _used(self, turn: Turn) -> Usage:
+        """The usage, less what cannot be true, and marked with any tier that has prices of its own."""
+        usage = self.usage(self.counts) if self.counts else Usage()
         if usage.input_tokens == 0 and _took_tokens(turn):
             # Servers that do not count write zeros, which would pass for a free call.
             usage = replace(usage, input_tokens=None) if usage.output_tokens else Usage()
             self.cost = self.cost or None
-        tier = (
-            self.tier or self.asked("service_tier") or self.asked("serviceTier") or self.request.service_tier
-        )
+        extra = self.request.extra or {}
+        tier = self.tier or extra.get("service_tier") or extra.get("serviceTier") or self.request.service_tier
         if tier and (rate := unless_standard(tier)):
             # A batch has a known price, so it must not hide a reason for which the price is unknown.
             other = rate == BATCH and usage.special_rate
             usage = replace(usage, special_rate=f"{rate}, {other}" if other else rate)
-        return turn, usage
-
-    def asked(self, field: str) -> Any:
-        """A raw field of the request."""
-        return self.request.extra.get(field) if self.request.extra else None
+        return usage
 
     def _conclude(self) -> Response[Any]:
         if not self.complete():
             raise self._cut()
-        turn, usage = self._gathered()
-        calls = _calls_within_limits(turn[0])
-        ending = self.ending(usage)
-        received = self.received_type(tuple(self._received), self._parser is not None)
+        turn = self.turn()
+        usage = self._used(turn)
+        finish = self._verdict(self.ending(usage), _calls_within_limits(turn[0]))
+        return self._response(turn, finish, usage, self.received_type(tuple(self._received), not self.whole))
+
+    def _verdict(self, ending: Ending | None, calls: list[ToolCall]) -> FinishReason:
+        """How a complete reply ended. Raises if it is no answer, or its calls cannot be run."""
         if ending == "filter" or (self.refusal and ending in ("stop", "length")):
             self.refusal = self.refusal or Refusal("output", self.stated_reason())
-            return self._response(turn, "refusal", usage, received)
+            return "refusal"
         if ending == "length":
-            return self._response(turn, "length", usage, received)
+            return "length"
         if ending not in ("stop", "tool_calls", "pause"):
             raise self._stopped(ending, bool(calls))
-        if calls:
-            self._check_calls(calls)
-        elif ending == "tool_calls":
+        if ending == "tool_calls" and not calls:
             raise BadCall("it stopped to call tools, but holds no call")
-        # The calls outrank the reason, which some servers give as a plain stop.
-        return self._response(
-            turn, "pause" if ending == "pause" else "tool_calls" if calls else "stop", usage, received
-        )
-
-    def _check_calls(self, calls: list[ToolCall]) -> None:
         seen = set()
         for call in calls:
             if call.id in seen:
                 raise BadCall(f"two of its tool calls have the id {call.id!r}")
             seen.add(call.id)
-            if not re.fullmatch(_TOOL_NAME, call.name) and all(
-                t.name != call.name for t in self.request.tools
-            ):
+            if not _TOOL_NAME.fullmatch(call.name) and call.name not in [t.name for t in self.request.tools]:
                 raise BadCall(f"it calls {call.name!r}, which cannot be a tool's name")
+        # The calls outrank the reason, which some servers give as a plain stop.
+        return "pause" if ending == "pause" else "tool_calls" if calls else "stop"
 
     def _response(self, turn: Turn, finish: Any, usage: Usage, received: Received | None) -> Response[Any]:
         parts, blocks = turn
         origin = self.origin
         if blocks is not None:
             origin = Origin(origin.provider, origin.model, origin.dialect, seal(parts, blocks, self.opaque))
-        message = Message("assistant", tuple(parts), origin, self.citations)
-        logprobs = self._logprobs(received) if self.request.logprobs and received else ()
         return Response(
-            message,
+            Message("assistant", tuple(parts), origin, self.citations),
             finish,
             usage,
             self.id or None,
@@ -335,7 +368,7 @@ class StreamDecoder(ABC):
             self.reason,
             self.refusal,
             self.cost,
-            logprobs=logprobs,
+            logprobs=self._logprobs(received) if self.request.logprobs and received else (),
             received=received,
         )
 
@@ -348,64 +381,49 @@ class StreamDecoder(ABC):
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
             raise BadReply("its logprobs are not in the dialect's shape") from None
 
-    def mint_id(self, position: int) -> str:
-        """An id for a call that came without: the same for the same bytes, and valid on every provider."""
-        return f"c{(crc32((self.id or '').encode()) + position) % 2**32:08x}"
+    # Failures
 
-    def _fail(self, error: ModelError) -> None:
-        self._failure = error
+    def _fail(self, fault: BadReply | ModelError) -> None:
+        self._failure = self._invalid(fault) if isinstance(fault, BadReply) else fault
         self.done = True
 
-    def _reported(self, report: Reported, body: bytes) -> ModelError:
-        from trimtab.wire.failures import classify
-
-        return classify(200, {}, report.args[0] if report.args else body, provider=self.origin.provider)
-
-    def stated_reason(self) -> str:
-        reason = _quoted(self.reason or "no reason")
-        return f"{reason} ({_quoted(self.explanation)})" if self.explanation else reason
-
-    def _error(self, message: str, kind: Any, cls: type[ModelError] = ModelError) -> ModelError:
-        provider = self.origin.provider
-        return cls(
-            f"{provider} {message}",
-            kind=kind,
-            delivery="completed" if self.complete() else "maybe_sent",
-            status=200,
-            provider=provider,
-            provider_code=_quoted(self.reason) if self.reason else None,
-        )
-
     def _invalid(self, fault: BadReply) -> ModelError:
-        advice = (
-            "Try again."
-            if isinstance(fault, BadCall)
-            else "If this keeps happening, check that the base URL is of a server that speaks the "
-            f"{self.origin.dialect} dialect."
-        )
-        error = self._error(
-            f"sent a reply that cannot be used: {_quoted(str(fault))}. {advice}", "invalid_reply"
-        )
-        error.cause = "bad_call" if isinstance(fault, BadCall) else None
-        error.delivery = "completed"
-        return error
+        message = f"sent a reply that cannot be used: {quoted(str(fault))}."
+        if isinstance(fault, BadCall):
+            return self._error(f"{message} Try again.", "invalid_reply", "bad_call")
+        advice = f"check that the base URL is of a server that speaks the {self.origin.dialect} dialect"
+        return self._error(f"{message} If this keeps happening, {advice}.", "invalid_reply")
 
     def _cut(self) -> ModelError:
         if not self.events and self._unframed and self._unframed[0] not in b":de":
             return self._invalid(BadReply(f"it starts {self._unframed.decode(errors='replace')!r}"))
-        return self._error("ended its reply before it was complete. Try again.", "unreachable")
+        error = self._error("ended its reply before it was complete. Try again.", "unreachable")
+        error.delivery = "maybe_sent"
+        return error
 
     def _stopped(self, ending: Ending | None, has_calls: bool) -> ModelError:
         message = f"stopped without an answer, giving {self.stated_reason()}."
         if ending == "overflow":
             advice = "The context window is full: shorten the conversation, or use a model with a larger one."
-            return self._error(f"{message} {advice}", "rejected", ContextOverflowError)
-        kind = "overloaded" if ending == "transient" else "invalid_reply"
-        error = self._error(f"{message} Try again; the error's `partial` holds what arrived.", kind)
+            return self._error(f"{message} {advice}", "rejected", cls=ContextOverflowError)
+        message += " Try again; the error's `partial` holds what arrived."
         if ending in ("bad_call", "bad_output"):
             is_answer = ending == "bad_output" and self.request.output is not None and not has_calls
-            error.cause = "bad_answer" if is_answer else "bad_call"
-        return error
+            return self._error(message, "invalid_reply", "bad_answer" if is_answer else "bad_call")
+        return self._error(message, "overloaded" if ending == "transient" else "invalid_reply")
+
+    def _error(
+        self, message: str, kind: ErrorKind, cause: Cause | None = None, cls: type[ModelError] = ModelError
+    ) -> ModelError:
+        return cls(
+            f"{self.origin.provider} {message}",
+            kind=kind,
+            delivery="completed",
+            status=200,
+            provider=self.origin.provider,
+            provider_code=quoted(self.reason) if self.reason else None,
+            cause=cause,
+        )
 
 
 def _logprob(token: Any) -> Logprob:
@@ -432,14 +450,8 @@ def _took_tokens(turn: Turn) -> bool:
 
 def unless_standard(word: object) -> str | None:
     """A provider's word for a tier, speed or region, unless that is the one that listed prices are for."""
-    if (
-        not word
-        or not isinstance(word, str)
-        or word.lower() in _STANDARD
-        or word.lower().endswith("unspecified")
-    ):
-        return None
-    return _quoted(word[:40].lower())
+    word = word.lower() if isinstance(word, str) else ""
+    return None if not word or word in _STANDARD or word.endswith("unspecified") else quoted(word[:40])
 
 
 def known(count: int | None) -> int | None:
@@ -447,13 +459,8 @@ def known(count: int | None) -> int | None:
     return None if count is None or count < 0 else count
 
 
-def _quoted(text: str) -> str:
-    from trimtab.wire.failures import quoted
-
-    return quoted(text, 500)
-
-
-def _as_deltas(parts: list[Part]) -> list[Delta]:
+def as_deltas(parts: Iterable[Part]) -> list[Delta]:
+    """A whole turn as a stream would give it, with one delta for each part."""
     deltas: list[Delta] = []
     calls = 0
     for part in parts:

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from trimtab.core.model_errors import RETRYABLE_KINDS, Cause, ContextOverflowError, ErrorKind, ModelError
+from trimtab.wire.limits import quoted
 
 MAX_QUOTE = 1500
 """Characters of a provider's own text in an error message."""
@@ -134,7 +135,7 @@ def classify(
 ) -> ModelError:
     """The error for a failed exchange. With status 200, `body` is an error found inside a reply."""
     error = _error_object(body[:_MAX_BODY])
-    said = quoted(_prose(error))
+    said = quoted(_prose(error), MAX_QUOTE)
     codes = _codes(error)
     # Inside a 200, the status that the failure would have had is often given as a number.
     meant = status if status >= 300 else _embedded_status(error)
@@ -186,13 +187,6 @@ def size_complaint(error: ModelError) -> str | None:
     said = str(error).removesuffix(_SHORTEN).rstrip(". ")
     is_said = error.kind != "rate_limited" and _says(_SIZE_PROSE, said)
     return said if isinstance(error, ContextOverflowError) or error.status == 413 or is_said else None
-
-
-def quoted(text: str, limit: int = MAX_QUOTE) -> str:
-    """A provider's words on one bounded line, with nothing that a terminal would act on."""
-    words = "".join([c if c.isprintable() else " " for c in text[:limit]]).split()
-    # Whole words only: part of an echoed key would escape redaction.
-    return " ".join(words if len(text) <= limit else [*words[:-1], "..."])
 
 
 def _error_object(body: bytes) -> dict[str, Any]:

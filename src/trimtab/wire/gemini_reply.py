@@ -8,19 +8,10 @@ import msgspec
 from msgspec import Raw, Struct
 
 from trimtab.core.events import ReasoningDelta, TextDelta
-from trimtab.core.messages import Attachment, Origin, Part, Reasoning, Text, ToolCall
-from trimtab.core.quirks import Quirks
-from trimtab.core.request import Request
+from trimtab.core.messages import Attachment, Part, Reasoning, Text, ToolCall
 from trimtab.core.response import SERVER_TOOL, Refusal, Usage
-from trimtab.wire.decoding import (
-    BAD_CALL_REASONS,
-    Ending,
-    Reported,
-    StreamDecoder,
-    Turn,
-    parse,
-    unless_standard,
-)
+from trimtab.wire import citations
+from trimtab.wire.decoding import BAD_CALL_REASONS, Ending, StreamDecoder, Turn, known, parse, unless_standard
 from trimtab.wire.limits import BadReply, any_json, member
 from trimtab.wire.replay import Block, present
 
@@ -91,18 +82,14 @@ class GeminiDecoder(StreamDecoder):
     decode_whole = msgspec.json.Decoder(_GeminiChunk | list[_GeminiChunk], strict=False).decode
     decode_event = msgspec.json.Decoder(_GeminiChunk, strict=False).decode
 
-    _counts: _GeminiUsage | None = None
-    _calls = 0
-    _grounded = False
+    _parts: list[tuple[Block, Part | list[str] | None]] = []
+    """Each block, with the part that it holds, or the pieces of its text."""
     _run: list[str] | None = None
     """The pieces of the last part, while that is unsigned text that more can join."""
-    _run_is_thought = False
-
-    def __init__(self, origin: Origin, request: Request, quirks: Quirks) -> None:
-        super().__init__(origin, request, quirks)
-        self._parts: list[tuple[Block, Part | list[str] | None]] = []
-        self._reports: list[Any] = []
-        """What the candidate has said of its sources."""
+    _run_is_thought: bool = False
+    _grounded: bool = False
+    _reports: list[Any] = []
+    """What the candidate has said of its sources."""
 
     def take_whole(self, body: _GeminiChunk | list[_GeminiChunk]) -> None:
         # A gateway that drops `alt=sse` gives the chunks as one array.
@@ -113,14 +100,13 @@ class GeminiDecoder(StreamDecoder):
 
     def take_event(self, event: _GeminiChunk) -> None:
         if event.error:
-            raise Reported(msgspec.json.encode({"error": event.error}))
+            raise self.reported(event.error)
         if not self.id:
             self.id, self.model = event.response_id, event.model_version or self.model
-        counts = event.usage_metadata
-        if counts and (counts.prompt_token_count is not None or counts.candidates_token_count is not None):
-            self._counts = counts
-        if counts:
+        if counts := event.usage_metadata:
             self.tier = counts.traffic_type or counts.service_tier or self.tier
+            if counts.prompt_token_count is not None or counts.candidates_token_count is not None:
+                self.counts = counts
         for candidate in event.candidates or ():
             if candidate.index:
                 continue
@@ -176,9 +162,8 @@ class GeminiDecoder(StreamDecoder):
             raise BadReply("its calls come as partialArgs; leave streamFunctionCallArguments off")
         arguments = "{}" if function.get("args") is None else bytes(raw["args"]).decode(errors="replace")
         id = member(function, "id", str)
-        call = ToolCall(id or self.mint_id(self._calls), member(function, "name", str), arguments)
-        self.show_call(self._calls, call.id, call.name, call.arguments)
-        self._calls += 1
+        shown = self.start_call(id, member(function, "name", str), arguments)
+        call = ToolCall(shown.id, shown.name, arguments)
         self._parts.append((block | {"functionCall": {"id": id} if id else {}}, call))
 
     def complete(self) -> bool:
@@ -195,18 +180,14 @@ class GeminiDecoder(StreamDecoder):
         blocks = []
         for block, held in self._parts:
             if isinstance(held, list):
-                parts.append(
-                    Reasoning("".join(held)) if block.get("thought") is True else Text("".join(held))
-                )
+                parts.append((Reasoning if block.get("thought") is True else Text)("".join(held)))
             elif held:
                 parts.append(held)
             self.opaque = self.opaque or not block.keys() <= {"text", "functionCall"}
             blocks.append(block)
         if self._reports:
-            from trimtab.wire.citations import gathered, of_grounding
-
             text = "".join([part.text for part in parts if type(part) is Text])
-            self.citations = gathered(of_grounding(self._reports, text))
+            self.citations = citations.gathered(citations.of_grounding(self._reports, text))
         return parts, None if all(block in _PLAIN_BLOCKS for block in blocks) else blocks
 
     def tokens(self, reply: Any) -> list[Any]:
@@ -218,10 +199,7 @@ class GeminiDecoder(StreamDecoder):
             for chosen, top in zip(result.get("chosenCandidates") or (), tops, strict=False)
         ]
 
-    def usage(self) -> Usage:
-        counts = self._counts
-        if counts is None:
-            return Usage()
+    def usage(self, counts: _GeminiUsage) -> Usage:
         # Pictures, video and documents are read at the price of text. Sound is not, nor is anything drawn.
         heard = [share for share in counts.prompt_tokens_details or () if share.modality == "AUDIO"]
         made = [share for share in counts.candidates_tokens_details or () if share.modality != "TEXT"]
@@ -244,7 +222,7 @@ def _token(candidate: Block) -> Block:
 
 
 def _sum(a: int | None, b: int | None) -> int:
-    return max(a or 0, 0) + max(b or 0, 0)
+    return (known(a) or 0) + (known(b) or 0)
 
 
 def _attachment(blob: Any) -> Attachment | None:

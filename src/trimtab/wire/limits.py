@@ -71,3 +71,10 @@ def member(block: Any, key: str, kind: type[_T]) -> _T:
     if type(value) is not kind:
         raise BadReply(f"expected {kind.__name__} at {key!r}, got {type(value).__name__}")
     return value
+
+
+def quoted(text: str, limit: int = 500) -> str:
+    """A provider's words on one bounded line, with nothing that a terminal would act on."""
+    words = "".join([c if c.isprintable() else " " for c in text[:limit]]).split()
+    # Whole words only: part of an echoed key would escape redaction.
+    return " ".join(words if len(text) <= limit else [*words[:-1], "..."])

@@ -1,32 +1,22 @@
 """Messages replies."""
 
-from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
-from trimtab.core.events import ReasoningDelta, TextDelta
-from trimtab.core.messages import Citation, Origin, Part, Reasoning, Text, ToolCall
-from trimtab.core.quirks import Quirks
-from trimtab.core.request import Request
+from trimtab.core.events import ReasoningDelta, TextDelta, ToolCallDelta
+from trimtab.core.messages import Part, Reasoning, Text, ToolCall
 from trimtab.core.response import SERVER_TOOL, SEVERAL_PASSES, Received, Usage
 from trimtab.wire import citations
-from trimtab.wire.decoding import Reported, StreamDecoder, Turn, known, parse, unless_standard
+from trimtab.wire.decoding import StreamDecoder, Turn, known, parse, unless_standard
 from trimtab.wire.limits import BadCall, BadReply, any_json, member
 from trimtab.wire.replay import Block, present
 
 
-class _OutputDetails(Struct, gc=False):
+class _MessagesDetails(Struct, frozen=True, gc=False):
     thinking_tokens: int | None = None
-
-
-class _CacheWrites(Struct, gc=False):
     ephemeral_1h_input_tokens: int | None = None
-
-
-class _ToolUse(Struct, gc=False):
     web_search_requests: int | None = None
 
 
@@ -35,9 +25,9 @@ class _MessagesUsage(Struct, gc=False):
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
-    output_tokens_details: _OutputDetails | None = None
-    cache_creation: _CacheWrites | None = None
-    server_tool_use: _ToolUse | None = None
+    output_tokens_details: _MessagesDetails | None = None
+    cache_creation: _MessagesDetails | None = None
+    server_tool_use: _MessagesDetails | None = None
     service_tier: str | None = None
     speed: str | None = None
     inference_geo: str | None = None
@@ -86,14 +76,15 @@ class _Input(Struct, gc=False):
 class _OpenBlock(Struct):
     kind: str
     block: Block
-    pieces: list[str]
+    pieces: list[str] = []
     """Its text, thoughts or input so far."""
-    call: ToolCall | None = None
-    """With the input that the block started with, which stands if none is streamed."""
-    position: int = 0
+    call: ToolCallDelta | None = None
+    input: str = ""
+    """The arguments that a call started with, which stand if none are streamed."""
     signature: list[str] = []
 
 
+_NO_DETAILS = _MessagesDetails()
 _FREE_TOOLS = ("web_fetch", "tool_search")
 """How the names start of the server's own tools that cost only their tokens."""
 _decode_input = msgspec.json.Decoder(_Input).decode
@@ -150,18 +141,13 @@ class MessagesDecoder(StreamDecoder):
     decode_whole = msgspec.json.Decoder(_Message, strict=False).decode
     decode_event = msgspec.json.Decoder(_MessagesEvent, strict=False).decode
 
-    _counts: _MessagesUsage | None = None
-    _calls = 0
-
-    def __init__(self, origin: Origin, request: Request, quirks: Quirks) -> None:
-        super().__init__(origin, request, quirks)
-        self._blocks: list[_OpenBlock] = []
-        self._open: dict[int, _OpenBlock] = {}
-        self._call_indexes: set[int] = set()
+    _blocks: list[_OpenBlock] = []
+    _open: dict[int, _OpenBlock] = {}
+    _call_indexes: set[int] = set()
 
     def take_whole(self, body: _Message) -> None:
         if body.error:
-            raise Reported
+            raise self.reported()
         if body.content is None and body.stop_reason is None:
             raise BadReply("it holds no message")
         self._take_message(body)
@@ -194,12 +180,12 @@ class MessagesDecoder(StreamDecoder):
         elif kind == "message_stop":
             self.done = True
         elif kind == "error" or event.error:
-            raise Reported
+            raise self.reported()
 
     def _start(self, index: int, data: bytes) -> None:
         block = parse(any_json, data)
         kind = member(block, "type", str)
-        opened = self._open[index] = _OpenBlock(kind, block, [])
+        opened = self._open[index] = _OpenBlock(kind, block)
         if kind in ("text", "thinking"):
             if text := member(block, kind, str):
                 opened.pieces.append(text)
@@ -208,22 +194,19 @@ class MessagesDecoder(StreamDecoder):
             if index in self._call_indexes and not block.get("id"):
                 raise BadCall("it starts one tool call twice")
             self._call_indexes.add(index)
-            id = member(block, "id", str) or self.mint_id(self._calls)
-            arguments = bytes(parse(_decode_input, data).input).decode(errors="replace")
-            opened.call, opened.position = ToolCall(id, member(block, "name", str), arguments), self._calls
-            self._calls += 1
-            self.show_call(opened.position, id, opened.call.name, "")
+            opened.input = bytes(parse(_decode_input, data).input).decode(errors="replace")
+            opened.call = self.start_call(member(block, "id", str), member(block, "name", str))
         self._blocks.append(opened)
 
     def _stop(self, index: int) -> None:
         block = self._open.pop(index, None)
         if block and block.call and not block.pieces:
-            self._add_arguments(block, block.call.arguments)
+            self._add_arguments(block, block.input)
 
     def _add_arguments(self, block: _OpenBlock, text: str) -> None:
         block.pieces.append(text)
         if block.call:
-            self.show_call(block.position, block.call.id, block.call.name, text)
+            self.show_call(block.call.index, block.call.id, block.call.name, text)
 
     def _take_delta(self, index: int, delta: _MessagesDelta) -> None:
         block = self._open.get(index)
@@ -249,23 +232,21 @@ class MessagesDecoder(StreamDecoder):
         if details := ending.stop_details:
             said = [details.get("category"), details.get("explanation")]
             self.explanation = ": ".join([text for text in said if isinstance(text, str)])
-        if counts and self._counts:
+        if counts and self.counts:
             # Counts are running totals, and a later event may give only some of them.
             for name in counts.__struct_fields__:
                 if getattr(counts, name) is None:
-                    setattr(counts, name, getattr(self._counts, name))
-        self._counts = counts or self._counts
+                    setattr(counts, name, getattr(self.counts, name))
+        self.counts = counts or self.counts
 
     def turn(self) -> Turn:
         parts: list[Part] = []
-        blocks = []
+        blocks, cited = [], []
         plain, length = True, 0
-        cited: list[Iterator[Citation]] = []
         for opened in self._blocks:
-            text = "".join(opened.pieces)
-            block = dict(opened.block)
+            text, block = "".join(opened.pieces), dict(opened.block)
             if opened.call:
-                parts.append(ToolCall(opened.call.id, opened.call.name, text or opened.call.arguments))
+                parts.append(ToolCall(opened.call.id, opened.call.name, text or opened.input))
                 block = _without(block, "id", "name", "input")
             elif opened.kind == "text":
                 parts.append(Text(text))
@@ -282,60 +263,60 @@ class MessagesDecoder(StreamDecoder):
                 block["content"] = text or block.get("content")
             elif text:
                 block["input"] = _server_input(text)
-            if opened.kind not in ("text", "tool_use") or "citations" in block:
-                self.opaque, plain = True, False
-            plain = plain and len(block) == 1
+            self.opaque = self.opaque or opened.kind not in ("text", "tool_use") or "citations" in block
+            plain = plain and len(block) == 1 and not self.opaque
             blocks.append(block)
         if cited:
-            self.citations = citations.gathered(chain(*cited))
+            self.citations = citations.gathered(*cited)
         return parts, None if plain else blocks
 
-    def usage(self) -> Usage:
-        counts = self._counts
-        if counts is None:
-            return Usage()
+    def usage(self, counts: _MessagesUsage) -> Usage:
         self.tier = counts.service_tier
-        passes = counts.iterations or [counts]
-        searches = known((counts.server_tool_use or _ToolUse()).web_search_requests)
-        fresh = _sum([each.input_tokens for each in passes])
-        read = _sum([each.cache_read_input_tokens for each in passes])
-        written = _sum([each.cache_creation_input_tokens for each in passes])
+        total = _added(counts.iterations) if counts.iterations else counts
+        read, written = known(total.cache_read_input_tokens), known(total.cache_creation_input_tokens)
+        fresh = known(total.input_tokens)
+        searches = known((counts.server_tool_use or _NO_DETAILS).web_search_requests)
         return Usage(
             None if fresh is None else fresh + (read or 0) + (written or 0),
-            _sum([each.output_tokens for each in passes]),
+            known(total.output_tokens),
             read,
             written,
-            known((counts.output_tokens_details or _OutputDetails()).thinking_tokens),
-            self._special_rate(counts, passes, searches),
+            known((counts.output_tokens_details or _NO_DETAILS).thinking_tokens),
+            self._special_rate(counts, searches),
             searches or 0 if self.quirks.search_fee else 0,
         )
 
-    def _special_rate(
-        self, counts: _MessagesUsage, passes: list[_MessagesUsage], searches: int | None
-    ) -> str | None:
-        speed, region = (
+    def _special_rate(self, counts: _MessagesUsage, searches: int | None) -> str | None:
+        for word in (
             counts.speed or self.asked("speed"),
             counts.inference_geo or self.asked("inference_geo"),
-        )
-        if rate := unless_standard(speed) or unless_standard(region):
-            return rate
+        ):
+            if word and (rate := unless_standard(word)):
+                return rate
+        passes = counts.iterations or ()
         for each in (counts, *passes):
             if each.type not in (None, "message", "compaction"):
                 return "another model"
             if each.cache_creation and each.cache_creation.ephemeral_1h_input_tokens:
                 return "1-hour cache"
         tools = [str(opened.block.get("name")) for opened in self._blocks if opened.kind == "server_tool_use"]
+        if not (searches or tools or len(passes) > 1):
+            return None
         # Only the count that comes with the stop reason is final.
         is_priced = searches is not None and self.quirks.search_fee and self.reason
         priced = (*_FREE_TOOLS, "web_search") if is_priced else _FREE_TOOLS
-        if (searches and not is_priced) or any(not name.startswith(priced) for name in tools):
-            return SERVER_TOOL
-        return SEVERAL_PASSES if searches or tools or len(passes) > 1 else None
+        is_unknown = (searches and not is_priced) or any(not name.startswith(priced) for name in tools)
+        return SERVER_TOOL if is_unknown else SEVERAL_PASSES
 
 
-def _sum(counts: list[int | None]) -> int | None:
-    given = [count for count in counts if count is not None and count >= 0]
-    return sum(given) if given else None
+def _added(passes: list[_MessagesUsage]) -> _MessagesUsage:
+    """The token counts of several passes together. One that no pass gives stays None."""
+    total = _MessagesUsage()
+    for each in passes:
+        for name in each.__struct_fields__:
+            if name.endswith("_tokens") and (count := known(getattr(each, name))) is not None:
+                setattr(total, name, (getattr(total, name) or 0) + count)
+    return total
 
 
 def _without(block: Block, *held: str) -> Block:

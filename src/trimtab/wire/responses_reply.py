@@ -1,34 +1,24 @@
 """Responses replies. Finished items are the truth; deltas stand in only for items that never finish."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
 from trimtab.core.events import ReasoningDelta, TextDelta, ToolCallDelta
-from trimtab.core.messages import Citation, Origin, Part, Reasoning, Text, ToolCall
-from trimtab.core.quirks import Quirks
-from trimtab.core.request import Request
+from trimtab.core.messages import Part, Reasoning, Text, ToolCall
 from trimtab.core.response import SERVER_TOOL, Received, Refusal, Usage
 from trimtab.wire import citations
-from trimtab.wire.decoding import Ending, Reported, StreamDecoder, Turn, known
+from trimtab.wire.decoding import NO_DETAILS, Ending, StreamDecoder, TokenDetails, Turn, known
 from trimtab.wire.limits import BadCall, BadReply, member
 from trimtab.wire.replay import Block, present
-
-
-class _ResponsesDetails(Struct, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
-    audio_tokens: int | None = None
 
 
 class _ResponsesUsage(Struct, gc=False):
     input_tokens: int | None = None
     output_tokens: int | None = None
-    input_tokens_details: _ResponsesDetails | None = None
-    output_tokens_details: _ResponsesDetails | None = None
+    input_tokens_details: TokenDetails | None = None
+    output_tokens_details: TokenDetails | None = None
     num_server_side_tools_used: int | None = None
 
 
@@ -61,7 +51,7 @@ class _ResponsesEvent(Struct, gc=False):
 class _OpenItem(Struct):
     kind: str
     item: Block
-    pieces: list[str]
+    pieces: list[str] = []
     """Its deltas so far."""
     finished: bool = False
     call: ToolCallDelta | None = None
@@ -84,6 +74,7 @@ _FREE_ITEMS = tuple(
     "computer_call".split()
 )
 """How the types start of the items that cost only their tokens."""
+_ITEM_EVENTS = ("response.output_item.added", "response.output_item.done")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 
 
@@ -109,33 +100,27 @@ class ResponsesDecoder(StreamDecoder):
     decode_whole = msgspec.json.Decoder(_Response, strict=False, float_hook=Raw).decode
     decode_event = msgspec.json.Decoder(_ResponsesEvent, strict=False, float_hook=Raw).decode
 
-    _counts: _ResponsesUsage | None = None
-    _calls = 0
-    _whole = False
-
-    def __init__(self, origin: Origin, request: Request, quirks: Quirks) -> None:
-        super().__init__(origin, request, quirks)
-        self._items: list[_OpenItem] = []
-        self._open: dict[int | str | None, _OpenItem] = {}
-        self._held: list[tuple[_OpenItem, str]] = []
-        self._call_keys: set[int | str] = set()
+    _items: list[_OpenItem] = []
+    _open: dict[int | str | None, _OpenItem] = {}
+    _held: list[tuple[_OpenItem, str]] = []
+    """Commentary that is not shown yet, since what follows it decides whether it is text or reasoning."""
+    _call_keys: set[int | str] = set()
 
     def take_whole(self, body: _Response) -> None:
-        self._whole = True
         self._take_response(body)
         if body.status is None:
             raise BadReply("it holds no response")
 
     def _take_response(self, response: _Response) -> None:
         self.id, self.model = response.id or self.id, response.model or self.model
-        self._counts, self.tier = response.usage, response.service_tier
+        self.counts, self.tier = response.usage, response.service_tier
         details = response.incomplete_details
         self.reason = (details and details.reason) or response.status
         if response.output and len(response.output) >= len(self._items):
             self._take_output(response.output)
         self._release()
         if response.error or response.detail:
-            raise Reported
+            raise self.reported()
 
     def _take_output(self, output: list[Block]) -> None:
         """The last event repeats the items, with their reasoning encrypted anew. It only fills gaps."""
@@ -159,20 +144,16 @@ class ResponsesDecoder(StreamDecoder):
                 raise BadReply(f"the delta of a {event.type} event is not text")
             opened = self._open.get(key)
             if opened is None or opened.kind != kind:
-                opened = self._open[key] = self._unannounced(kind)
+                opened = self._open[key] = self._unfinished(kind) or self._add({"type": kind})
             self._show(opened, text)
-        elif event.item is not None and event.type in (
-            "response.output_item.added",
-            "response.output_item.done",
-        ):
-            self._take_item(
-                member(event.item, "id", str) or None if key is None else key, event.item, event.type
-            )
+        elif event.item is not None and event.type in _ITEM_EVENTS:
+            key = member(event.item, "id", str) or None if key is None else key
+            self._take_item(key, event.item, event.type.endswith("added"))
         elif event.type == "response.reasoning_summary_part.added":
             if (opened := self._open.get(key)) and opened.kind == "reasoning" and opened.pieces:
                 self._show(opened, "\n\n")
         elif event.type == "error" or event.error:
-            raise Reported
+            raise self.reported()
         elif event.response and event.type in _LAST_EVENTS:
             self.done = True
             if event.type != "response.done":
@@ -185,31 +166,24 @@ class ResponsesDecoder(StreamDecoder):
         last = self._items[-1] if self._items else None
         return last if last and not last.finished and last.kind == kind else None
 
-    def _unannounced(self, kind: str) -> _OpenItem:
-        return self._unfinished(kind) or self._add({"type": kind})
-
-    def _take_item(self, key: int | str | None, item: Block, event: str) -> None:
+    def _take_item(self, key: int | str | None, item: Block, is_new: bool) -> None:
         if key is not None and item.get("type") == "function_call":
-            starts = event.endswith("added") or key not in self._open
-            if starts and key in self._call_keys and not item.get("call_id"):
+            if (is_new or key not in self._open) and key in self._call_keys and not item.get("call_id"):
                 raise BadCall("it starts one tool call twice")
             self._call_keys.add(key)
-        if event.endswith("added"):
+        if is_new:
             self._open[key] = self._add(item)
-            return
-        opened = self._open.pop(key, None) or self._unfinished(item.get("type"))
-        self._finish(opened or self._add(item), item)
+        else:
+            opened = self._open.pop(key, None) or self._unfinished(item.get("type"))
+            self._finish(opened or self._add(item), item)
 
     def _add(self, item: Block) -> _OpenItem:
-        opened = _OpenItem(member(item, "type", str), item, [])
+        opened = _OpenItem(member(item, "type", str), item)
         self._items.append(opened)
-        if opened.kind in ("message", "function_call") and not opened.is_commentary:
+        if self._held and opened.kind in ("message", "function_call") and not opened.is_commentary:
             self._release()
         if opened.kind == "function_call":
-            id = member(item, "call_id", str) or self.mint_id(self._calls)
-            opened.call = ToolCallDelta(self._calls, id, member(item, "name", str), "")
-            self.show_call(self._calls, id, opened.call.name, "")
-            self._calls += 1
+            opened.call = self.start_call(member(item, "call_id", str), member(item, "name", str))
         return opened
 
     def _has_answer(self) -> bool:
@@ -217,13 +191,10 @@ class ResponsesDecoder(StreamDecoder):
 
     def _release(self) -> None:
         """Show the commentary held so far. It is reasoning if an answer follows, and otherwise the text."""
-        if self._held:
-            answered = self._has_answer()
-            for opened, text in self._held:
-                self.deltas.append(
-                    ReasoningDelta(text) if answered and opened.is_commentary else TextDelta(text)
-                )
-            self._held = []
+        answered = self._held and self._has_answer()
+        for opened, text in self._held:
+            self.deltas.append(ReasoningDelta(text) if answered and opened.is_commentary else TextDelta(text))
+        self._held = []
 
     def _show(self, opened: _OpenItem, text: str) -> None:
         if not text:
@@ -231,15 +202,17 @@ class ResponsesDecoder(StreamDecoder):
         opened.pieces.append(text)
         if call := opened.call:
             self.show_call(call.index, call.id, call.name, text)
+        elif opened.kind != "message":
+            self.deltas.append(ReasoningDelta(text))
         elif opened.is_commentary:
             self._held.append((opened, text))
         else:
-            self.deltas.append(TextDelta(text) if opened.kind == "message" else ReasoningDelta(text))
+            self.deltas.append(TextDelta(text))
 
     def _finish(self, opened: _OpenItem, item: Block) -> None:
         kind = opened.kind = member(item, "type", str)
         opened.item, opened.finished = item, True
-        if opened.pieces or self._whole:
+        if opened.pieces or self.whole:
             return
         if kind == "function_call":
             self._show(opened, member(item, "arguments", str))
@@ -256,23 +229,22 @@ class ResponsesDecoder(StreamDecoder):
 
     def turn(self) -> Turn:
         parts: list[Part] = []
-        blocks = []
+        blocks, answer = [], []
         answered = self._has_answer()
         for position, opened in enumerate(self._items):
             kind, item = opened.kind, present(opened.item)
             streamed = None if opened.finished else "".join(opened.pieces)
             if kind == "function_call":
-                id = member(item, "call_id", str) or (
-                    opened.call.id if opened.call else self.mint_id(position)
-                )
-                parts.append(
-                    ToolCall(id, member(item, "name", str), streamed or member(item, "arguments", str))
-                )
+                minted = opened.call.id if opened.call else self.mint_id(position)
+                id, name = member(item, "call_id", str) or minted, member(item, "name", str)
+                parts.append(ToolCall(id, name, streamed or member(item, "arguments", str)))
                 item = {key: item[key] for key in item if key not in ("call_id", "name", "arguments")}
             elif kind == "message":
                 if streamed:
                     item["content"] = [{"type": "output_text", "text": streamed, "annotations": []}]
-                parts += map(Reasoning if answered and opened.is_commentary else Text, self._hollow(item))
+                is_thought = answered and opened.is_commentary
+                answer += [] if is_thought else member(item, "content", list)
+                parts += map(Reasoning if is_thought else Text, self._hollow(item))
                 item["role"] = "assistant"
             elif kind == "reasoning":
                 if streamed is not None:
@@ -284,28 +256,12 @@ class ResponsesDecoder(StreamDecoder):
             self.opaque = self.opaque or kind not in ("message", "function_call")
             blocks.append(item)
         if self.opaque:
-            self.citations = citations.gathered(self._cited(answered))
+            self.citations = citations.gathered(citations.of_texts(answer))
         # Reasoning that nothing followed is refused on the way back.
-        while (
-            blocks
-            and blocks[-1].get("type") == "reasoning"
-            and (self.reason != "completed" or len(blocks) == 1)
-        ):
+        is_cut = self.reason != "completed"
+        while blocks and blocks[-1].get("type") == "reasoning" and (is_cut or len(blocks) == 1):
             blocks.pop()
         return parts, blocks or None
-
-    def _cited(self, answered: bool) -> Iterator[Citation]:
-        offset = 0
-        for opened in self._items:
-            if opened.kind != "message" or (answered and opened.is_commentary):
-                continue
-            if opened.pieces and not opened.finished:
-                offset += sum(map(len, opened.pieces))
-                continue
-            for entry in member(opened.item, "content", list):
-                length = len(member(entry, "text", str))
-                yield from citations.of_annotations(entry.get("annotations"), offset, length)
-                offset += length
 
     def tokens(self, reply: Any) -> list[Any]:
         messages = [item for item in reply.get("output") or () if item.get("type") == "message"]
@@ -334,12 +290,9 @@ class ResponsesDecoder(StreamDecoder):
             item[field] = entries
         return texts
 
-    def usage(self) -> Usage:
-        counts = self._counts
-        if counts is None:
-            return Usage()
-        inputs = counts.input_tokens_details or _ResponsesDetails()
-        outputs = counts.output_tokens_details or _ResponsesDetails()
+    def usage(self, counts: _ResponsesUsage) -> Usage:
+        inputs = counts.input_tokens_details or NO_DETAILS
+        outputs = counts.output_tokens_details or NO_DETAILS
         rate = "audio" if inputs.audio_tokens or outputs.audio_tokens else None
         if counts.num_server_side_tools_used or not all(i.kind.startswith(_FREE_ITEMS) for i in self._items):
             rate = SERVER_TOOL

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from trimtab.core.model_errors import ModelError
-from trimtab.wire.failures import quoted
+from trimtab.wire.limits import quoted
 
 T = TypeVar("T")
 
