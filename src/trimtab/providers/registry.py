@@ -93,15 +93,13 @@ class Provider(Struct, frozen=True):
         return [self.name, self.dialect]
 
 
-def _preset(name: str, dialect: Dialect, base_url: str | None, *env_keys: str, **fields: Any) -> Provider:
-    return Provider(name, dialect, base_url, env_keys, compat=name, **fields)
-
+# How each provider departs from its dialect
 
 _IMAGES = ("image/",)
-_IMAGES_AND_PDF = ("image/", "application/pdf")
-
 _PDF = ("application/pdf",)
 _OFFICE = ("application/msword", "application/vnd.openxmlformats-officedocument.")
+_PENALTIES = ("frequency_penalty", "presence_penalty")
+_LOGPROBS = ("logprobs", "top_logprobs")
 _OPENAI_MEDIA = MediaLimits(published=True, image_count=500, files=_PDF, total_bytes=50_000_000)
 _CLAUDE_MEDIA = MediaLimits(
     published=True,
@@ -112,25 +110,195 @@ _CLAUDE_MEDIA = MediaLimits(
     total_bytes=30_000_000,  # Of a request's 32 MB, the rest is left for text.
 )
 
-_OPENAI = Quirks(
+# The Responses dialect.
+_GPT = Quirks(
     schema_subset="openai",
     tool_rules="openai",
-    media=replace(_OPENAI_MEDIA, files=(*_PDF, *_OFFICE)),
+    media=replace(_OPENAI_MEDIA, files=_PDF + _OFFICE),
     unsupported=("stop", "reasoning_budget"),
     min_output_tokens=16,
-    result_media=_IMAGES_AND_PDF,
+    result_media=_IMAGES + _PDF,
     encrypted_reasoning=r"(?!.*(gpt-[34]|-chat))",
 )
-_ANTHROPIC = Quirks(
+_OPENAI = replace(
+    _GPT,
+    web_search=r"(?!gpt-[34](-|\.5|\.1-nano|$)|o1|o[1-3]-mini)",
+    code_execution=r"(?!gpt-[34](-|\.5|$)|o1)",
+)
+_CODEX = replace(
+    _GPT,
+    models_of="openai",
+    unsupported=(*_GPT.unsupported, "max_output_tokens", "temperature", "top_p", *_LOGPROBS),
+    service_tiers=(("priority", "priority"),),
+    web_search="",
+    instructions_required=True,
+)
+_AZURE = replace(
+    _GPT,
+    web_search="",
+    code_execution="",
+    models_of="openai",
+    deployments=True,
+    # A deployment can have any name, so only a telling one is taken to reason.
+    encrypted_reasoning=r"o\d|gpt-[5-9](?!.*-chat)",
+)
+_META = replace(
+    _GPT, schema_subset="any", tool_rules=None, media=None, tool_choices=("auto",), system_role="developer"
+)
+_MOONSHOT_RESPONSES = Quirks(
+    tool_choices=("auto",), unsupported=_GPT.unsupported, models_of="moonshotai", result_media=_IMAGES
+)
+
+# The Chat dialect.
+_BASIC = Quirks(unsupported=("reasoning_budget",), service_tiers=())
+_NEWER_CHAT = replace(_BASIC, output_cap_field="max_completion_tokens")
+_OPENAI_CHAT = replace(
+    _NEWER_CHAT,
+    schema_subset="openai",
+    models_of="openai",
+    unsupported=("top_k",),
+    service_tiers=None,
+    max_tools=128,
+    tool_rules="openai",
+    media=_OPENAI_MEDIA,
+)
+_XAI = replace(
+    _BASIC,
+    unsupported=("top_k", *_PENALTIES, *_LOGPROBS),
+    max_tools=200,
+    tool_rules="openai",
+    media=MediaLimits(images=("image/png", "image/jpeg", "image/webp")),
+    reasoning_replay="never",
+    result_media=_IMAGES,
+    reports_cost=True,
+)
+_GROQ = replace(
+    _BASIC,
+    unsupported=("top_k", *_PENALTIES, *_LOGPROBS),
+    service_tiers=(("auto", "auto"), ("default", "on_demand"), ("flex", "flex")),
+    schema_subset="strict_all_required",
+    schema_with_tools=False,
+    max_tools=128,
+    media=MediaLimits(image_count=5, total_bytes=4_000_000),
+    reasoning_replay="never",
+)
+_OPENROUTER = Quirks(
+    metadata="openrouter",
+    reasoning_style="object",
+    document_part="file_or_url",
+    cache_marks="anthropic/",
+    reports_cost=True,
+)
+_DEEPSEEK = replace(
+    _BASIC,
+    unsupported=("top_k", "seed", *_PENALTIES),
+    grammar="json",
+    strict_tools=False,
+    reasoning_style="switch",
+    reasoning_replay="required",
+)
+_ZAI = replace(
+    _BASIC,
+    unsupported=("top_k", "seed", *_PENALTIES, *_LOGPROBS),
+    grammar="json",
+    strict_tools=False,
+    tool_choices=("auto",),
+    reasoning_style="switch",
+    result_media=_IMAGES,
+)
+_MOONSHOT = replace(
+    _NEWER_CHAT,
+    unsupported=("top_k", "seed"),
+    reasoning_style="off_switch",
+    reasoning_replay="required",
+    result_media=_IMAGES,
+)
+_META_CHAT = replace(
+    _NEWER_CHAT, tool_choices=("auto",), models_of="meta", system_role="developer", reasoning_replay="never"
+)
+_MISTRAL = replace(
+    _BASIC,
+    schema_with_tools=False,
+    media=MediaLimits(image_bytes=10_000_000, image_count=8, files=_PDF),
+    call_ids="nine_characters",
+    seed_field="random_seed",
+    unsupported=_LOGPROBS,
+    service_tiers=(("auto", "auto"), ("default", "standard_only"), ("priority", "priority")),
+    object_arguments=True,
+    document_part="document_url",
+    stream_options=False,
+    required_choice="any",
+)
+_CEREBRAS = replace(
+    _NEWER_CHAT,
+    unsupported=("top_k",),
+    service_tiers=None,
+    schema_subset="strict_all_required",
+    schema_with_tools=False,
+)
+_BEDROCK = replace(_NEWER_CHAT, service_tiers=None, schema_is_shown=False, reasoning_replay="never")
+_OPEN_MODEL_HOST = replace(
+    _NEWER_CHAT, schema_with_tools=False, schema_is_shown=False, reasoning_replay="reasoning_content"
+)
+# These servers parse past arguments for a chat template, and enforce a schema without showing it.
+_SELF_HOSTED = replace(
+    _BASIC, schema_with_tools=False, schema_is_shown=False, strict_tools=False, object_arguments=True
+)
+_OLLAMA = replace(_SELF_HOSTED, unsupported=("top_k",), tool_choices=("auto",), metadata="ollama")
+_LLAMACPP = replace(_SELF_HOSTED, tool_choices=("auto",), metadata="llamacpp")
+_LOCAL = replace(_LLAMACPP, metadata=None)  # Nothing is asked of the server, so that a plan starts none.
+_LMSTUDIO = replace(
+    _SELF_HOSTED,
+    json_mode=False,
+    tool_choices=("auto", "none", "required"),
+    unsupported=("reasoning", "reasoning_budget"),
+)
+
+# The Messages dialect.
+_CLAUDE = Quirks(
     json_mode=False,
     schema_subset="anthropic",
     media=_CLAUDE_MEDIA,
-    result_media=_IMAGES_AND_PDF,
+    result_media=_IMAGES + _PDF,
     cache_marks="",
     signed_thinking=True,
     service_tiers=(),
 )
-_GEMINI = Quirks(
+_ANTHROPIC = replace(
+    _CLAUDE, service_tiers=None, web_search="", code_execution="", search_fee=Decimal("0.01")
+)
+_CLAUDE_CODE = replace(
+    _CLAUDE,
+    models_of="anthropic",
+    grammar="none",
+    unsupported=("temperature", "top_p", "top_k", "stop", "prompt_cache"),
+    cache_marks=None,
+)
+_CLOUD_CLAUDE = replace(
+    _CLAUDE, models_of="anthropic", media=replace(_CLAUDE_MEDIA, image_bytes=5 * 2**20, urls=False)
+)
+_DEEPSEEK_MESSAGES = replace(
+    _BASIC,
+    grammar="none",
+    json_mode=False,
+    strict_tools=False,
+    models_of="deepseek",
+    reasoning_style="switch",
+)
+_META_MESSAGES = replace(
+    _BASIC, json_mode=False, tool_choices=("auto",), models_of="meta", result_media=_IMAGES + _PDF
+)
+_MOONSHOT_MESSAGES = replace(
+    _BASIC,
+    json_mode=False,
+    unsupported=("reasoning_budget", "temperature", "top_p", "top_k"),
+    models_of="moonshotai",
+    reasoning_style="off_switch",
+    result_media=_IMAGES,
+)
+
+# The Gemini dialect.
+_GOOGLE = Quirks(
     schema_subset="gemini",
     strict_tools=False,
     max_tools=512,
@@ -138,22 +306,11 @@ _GEMINI = Quirks(
     web_search="(?!gemma-[23])",
     code_execution="(?!gemma)",
 )
-_PENALTIES = ("frequency_penalty", "presence_penalty")
-_LOGPROBS = ("logprobs", "top_logprobs")
-_CHAT = Quirks(unsupported=("reasoning_budget",), service_tiers=())
-_NEWER_CHAT = replace(_CHAT, output_cap_field="max_completion_tokens")
-# These servers parse past arguments for a chat template, and enforce a schema without showing it.
-_SELF_HOSTED = replace(
-    _CHAT, schema_with_tools=False, schema_is_shown=False, strict_tools=False, object_arguments=True
-)
-_OPEN_MODEL_HOST = replace(
-    _NEWER_CHAT, schema_with_tools=False, schema_is_shown=False, reasoning_replay="reasoning_content"
-)
-_LLAMACPP = replace(_SELF_HOSTED, tool_choices=("auto",), metadata="llamacpp")
+_GEMINI = replace(_GOOGLE, unsupported=_PENALTIES, shows_own_calls=True)
+_VERTEX = replace(_GOOGLE, models_of="gemini", service_tiers=())
 
-_CLOUD_CLAUDE = replace(
-    _ANTHROPIC, models_of="anthropic", media=replace(_CLAUDE_MEDIA, image_bytes=5 * 2**20, urls=False)
-)
+# The models that a cloud serves in another dialect
+
 _BEDROCK_PATH = r"(/openai|/anthropic)?(/v1)?$"
 _MANTLE_CLAUDE = Variant(
     name="Claude",
@@ -180,7 +337,7 @@ _BEDROCK_VARIANTS = (
         name="GPT-5 and later",
         models=r"openai\.(gpt-\d.*)",
         dialect="responses",
-        quirks=replace(_OPENAI, models_of="openai"),
+        quirks=replace(_GPT, models_of="openai"),
         moves=((_BEDROCK_PATH, "/openai/v1"),),
         checked="recorded traffic",
     ),
@@ -202,7 +359,7 @@ _FOUNDRY_CLAUDE = Variant(
     name="Claude",
     models=r"(?i).*claude.*",
     dialect="messages",
-    quirks=replace(_ANTHROPIC, models_of="anthropic", deployments=True, web_search="", code_execution=""),
+    quirks=replace(_CLAUDE, models_of="anthropic", deployments=True, web_search="", code_execution=""),
     moves=(
         (r"(/anthropic(/v1)?)?(/openai)?(/v1)?$", "/anthropic/v1"),
         (r"\.(openai|cognitiveservices)\.azure\.com/", ".services.ai.azure.com/"),
@@ -215,99 +372,76 @@ _FOUNDRY_CLAUDE = Variant(
     ),
 )
 
-_OPENAI_CONSOLE = "https://platform.openai.com/api-keys"
-_DEEPSEEK_CONSOLE = "https://platform.deepseek.com/api_keys"
-_MOONSHOT_CONSOLE = "https://platform.kimi.ai/console/api-keys"
-_MOONSHOT_KEYS = ("MOONSHOTAI_API_KEY", "MOONSHOT_API_KEY")
-_META_CONSOLE = "https://dev.meta.ai"
+# The rows
 
-_ROWS = (
-    Provider(
-        "openai",
-        "responses",
-        "https://api.openai.com/v1",
-        ("OPENAI_API_KEY",),
-        console=_OPENAI_CONSOLE,
-        quirks=replace(
-            _OPENAI,
-            web_search=r"(?!gpt-[34](-|\.5|\.1-nano|$)|o1|o[1-3]-mini)",
-            code_execution=r"(?!gpt-[34](-|\.5|$)|o1)",
-        ),
-        batches=True,
-        checked="recorded traffic",
-    ),
-    Provider(
-        "openai-chat",
-        "chat",
-        "https://api.openai.com/v1",
-        ("OPENAI_API_KEY",),
-        console=_OPENAI_CONSOLE,
-        quirks=replace(
-            _NEWER_CHAT,
-            schema_subset="openai",
-            models_of="openai",
-            unsupported=("top_k",),
-            service_tiers=None,
-            max_tools=128,
-            tool_rules="openai",
-            media=_OPENAI_MEDIA,
-        ),
-        batches=True,
-        checked="recorded traffic",
-    ),
-    Provider(
+_ACCOUNTS = {
+    "anthropic": ("https://console.anthropic.com", "ANTHROPIC_API_KEY"),
+    "azure": ("https://ai.azure.com", "AZURE_OPENAI_API_KEY"),
+    "bedrock": ("https://console.aws.amazon.com/bedrock", "AWS_BEARER_TOKEN_BEDROCK"),
+    "cerebras": ("https://cloud.cerebras.ai", "CEREBRAS_API_KEY"),
+    "deepseek": ("https://platform.deepseek.com/api_keys", "DEEPSEEK_API_KEY"),
+    "fireworks": ("https://fireworks.ai", "FIREWORKS_API_KEY"),
+    "gemini": ("https://aistudio.google.com/apikey", "GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    "groq": ("https://console.groq.com/keys", "GROQ_API_KEY"),
+    "meta": ("https://dev.meta.ai", "META_API_KEY"),
+    "mistral": ("https://console.mistral.ai", "MISTRAL_API_KEY"),
+    "moonshotai": ("https://platform.kimi.ai/console/api-keys", "MOONSHOTAI_API_KEY", "MOONSHOT_API_KEY"),
+    "openai": ("https://platform.openai.com/api-keys", "OPENAI_API_KEY"),
+    "openrouter": ("https://openrouter.ai/keys", "OPENROUTER_API_KEY"),
+    "together": ("https://api.together.ai/settings/api-keys", "TOGETHER_API_KEY"),
+    "vertex": ("https://console.cloud.google.com/vertex-ai", "GOOGLE_API_KEY"),
+    "xai": ("https://console.x.ai", "XAI_API_KEY"),
+    "zai": ("https://z.ai/manage-apikey/apikey-list", "ZAI_API_KEY"),
+}
+"""Where each vendor's key is made, and then the variables that hold it."""
+_RECORDED: Evidence = "recorded traffic"
+
+
+def _hosted(
+    name: str,
+    dialect: Dialect,
+    url: str | None,
+    quirks: Quirks,
+    checked: Evidence = "documentation",
+    **more: Any,
+) -> Provider:
+    """A service that takes a key. Its name up to any hyphen is its vendor's, in `_ACCOUNTS`."""
+    console, *keys = _ACCOUNTS[name.partition("-")[0]]
+    return Provider(name, dialect, url, tuple(keys), console=console, quirks=quirks, checked=checked, **more)
+
+
+def _server(name: str, port: int, quirks: Quirks, key: str = "EMPTY", **more: Any) -> Provider:
+    """A Chat server that users run themselves. `key` is the placeholder that it is sent."""
+    return Provider(name, "chat", f"http://localhost:{port}/v1", default_key=key, quirks=quirks, **more)
+
+
+_FIRST_PARTY = (
+    _hosted("openai", "responses", "https://api.openai.com/v1", _OPENAI, _RECORDED, batches=True),
+    _hosted("openai-chat", "chat", "https://api.openai.com/v1", _OPENAI_CHAT, _RECORDED, batches=True),
+    _hosted(
         "anthropic",
         "messages",
         "https://api.anthropic.com/v1",
-        ("ANTHROPIC_API_KEY",),
+        _ANTHROPIC,
+        _RECORDED,
         auth="x-api-key",
-        console="https://console.anthropic.com",
-        quirks=replace(
-            _ANTHROPIC, service_tiers=None, web_search="", code_execution="", search_fee=Decimal("0.01")
-        ),
         batches=True,
-        checked="recorded traffic",
     ),
-    Provider(
+    _hosted(
         "gemini",
         "gemini",
         "https://generativelanguage.googleapis.com/v1beta",
-        ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        _GEMINI,
+        _RECORDED,
         auth="x-goog-api-key",
-        console="https://aistudio.google.com/apikey",
-        quirks=replace(_GEMINI, unsupported=_PENALTIES, shows_own_calls=True),
         batches=True,
-        checked="recorded traffic",
     ),
-    Provider(
-        "xai",
-        "chat",
-        "https://api.x.ai/v1",
-        ("XAI_API_KEY",),
-        console="https://console.x.ai",
-        quirks=replace(
-            _CHAT,
-            unsupported=("top_k", *_PENALTIES, *_LOGPROBS),
-            max_tools=200,
-            tool_rules="openai",
-            media=MediaLimits(images=("image/png", "image/jpeg", "image/webp")),
-            reasoning_replay="never",
-            result_media=_IMAGES,
-            reports_cost=True,
-        ),
-        checked="recorded traffic",
-    ),
+    _hosted("xai", "chat", "https://api.x.ai/v1", _XAI, _RECORDED),
     Provider(
         "claude-code",
         "messages",
         None,
-        quirks=replace(
-            _ANTHROPIC,
-            models_of="anthropic",
-            grammar="none",
-            unsupported=("temperature", "top_p", "top_k", "stop", "prompt_cache"),
-            cache_marks=None,
-        ),
+        quirks=_CLAUDE_CODE,
         factory="trimtab.providers.vendors.claude_code:ClaudeCodeLM",
         models_path=None,
         checked="stand-in",
@@ -316,337 +450,96 @@ _ROWS = (
         "openai-codex",
         "responses",
         "https://chatgpt.com/backend-api/codex",
-        quirks=replace(
-            _OPENAI,
-            models_of="openai",
-            unsupported=(*_OPENAI.unsupported, "max_output_tokens", "temperature", "top_p", *_LOGPROBS),
-            service_tiers=(("priority", "priority"),),
-            web_search="",
-            instructions_required=True,
-        ),
+        quirks=_CODEX,
         factory="trimtab.providers.vendors.codex:CodexLM",
         models_path="/models?client_version=0.147.0",
         checked="stand-in",
     ),
-    _preset(
-        "groq",
-        "chat",
-        "https://api.groq.com/openai/v1",
-        "GROQ_API_KEY",
-        console="https://console.groq.com/keys",
-        quirks=replace(
-            _CHAT,
-            unsupported=("top_k", *_PENALTIES, *_LOGPROBS),
-            service_tiers=(("auto", "auto"), ("default", "on_demand"), ("flex", "flex")),
-            schema_subset="strict_all_required",
-            schema_with_tools=False,
-            max_tools=128,
-            media=MediaLimits(image_count=5, total_bytes=4_000_000),
-            reasoning_replay="never",
-        ),
-        checked="recorded traffic",
-    ),
-    _preset(
-        "openrouter",
-        "chat",
-        "https://openrouter.ai/api/v1",
-        "OPENROUTER_API_KEY",
-        console="https://openrouter.ai/keys",
-        quirks=Quirks(
-            metadata="openrouter",
-            reasoning_style="object",
-            document_part="file_or_url",
-            cache_marks="anthropic/",
-            reports_cost=True,
-        ),
-        checked="recorded traffic",
-    ),
-    _preset(
-        "deepseek",
-        "chat",
-        "https://api.deepseek.com",
-        "DEEPSEEK_API_KEY",
-        console=_DEEPSEEK_CONSOLE,
-        quirks=replace(
-            _CHAT,
-            unsupported=("top_k", "seed", *_PENALTIES),
-            grammar="json",
-            strict_tools=False,
-            reasoning_style="switch",
-            reasoning_replay="required",
-        ),
-        checked="recorded traffic",
-    ),
-    _preset(
-        "zai",
-        "chat",
-        "https://api.z.ai/api/paas/v4",
-        "ZAI_API_KEY",
-        console="https://z.ai/manage-apikey/apikey-list",
-        quirks=replace(
-            _CHAT,
-            unsupported=("top_k", "seed", *_PENALTIES, *_LOGPROBS),
-            grammar="json",
-            strict_tools=False,
-            tool_choices=("auto",),
-            reasoning_style="switch",
-            result_media=_IMAGES,
-        ),
-        checked="recorded traffic",
-    ),
-    _preset(
-        "moonshotai",
-        "chat",
-        "https://api.moonshot.ai/v1",
-        *_MOONSHOT_KEYS,
-        console=_MOONSHOT_CONSOLE,
-        quirks=replace(
-            _NEWER_CHAT,
-            unsupported=("top_k", "seed"),
-            reasoning_style="off_switch",
-            reasoning_replay="required",
-            result_media=_IMAGES,
-        ),
-        checked="recorded traffic",
-    ),
-    _preset(
-        "meta-chat",
-        "chat",
-        "https://api.meta.ai/v1",
-        "META_API_KEY",
-        console=_META_CONSOLE,
-        quirks=replace(
-            _NEWER_CHAT,
-            tool_choices=("auto",),
-            models_of="meta",
-            system_role="developer",
-            reasoning_replay="never",
-        ),
-    ),
-    _preset(
-        "ollama",
-        "chat",
-        "http://localhost:11434/v1",
-        default_key="ollama",
-        quirks=replace(_SELF_HOSTED, unsupported=("top_k",), tool_choices=("auto",), metadata="ollama"),
-        embeddings="ollama",
-        checked="live server",
-    ),
-    _preset(
-        "vllm",
-        "chat",
-        "http://localhost:8000/v1",
-        default_key="EMPTY",
-        quirks=_SELF_HOSTED,
-    ),
-    _preset("sglang", "chat", "http://localhost:30000/v1", default_key="EMPTY", quirks=_SELF_HOSTED),
-    _preset(
+)
+_PRESETS = (
+    _hosted("groq", "chat", "https://api.groq.com/openai/v1", _GROQ, _RECORDED),
+    _hosted("openrouter", "chat", "https://openrouter.ai/api/v1", _OPENROUTER, _RECORDED),
+    _hosted("deepseek", "chat", "https://api.deepseek.com", _DEEPSEEK, _RECORDED),
+    _hosted("zai", "chat", "https://api.z.ai/api/paas/v4", _ZAI, _RECORDED),
+    _hosted("moonshotai", "chat", "https://api.moonshot.ai/v1", _MOONSHOT, _RECORDED),
+    _hosted("meta-chat", "chat", "https://api.meta.ai/v1", _META_CHAT),
+    _server("ollama", 11434, _OLLAMA, key="ollama", embeddings="ollama", checked="live server"),
+    _server("vllm", 8000, _SELF_HOSTED),
+    _server("sglang", 30000, _SELF_HOSTED),
+    _hosted(
         "deepseek-anthropic",
         "messages",
         "https://api.deepseek.com/anthropic/v1",
-        "DEEPSEEK_API_KEY",
+        _DEEPSEEK_MESSAGES,
         auth="x-api-key",
-        console=_DEEPSEEK_CONSOLE,
-        quirks=replace(
-            _CHAT,
-            grammar="none",
-            json_mode=False,
-            strict_tools=False,
-            models_of="deepseek",
-            reasoning_style="switch",
-        ),
         models_path=None,
     ),
-    _preset(
-        "meta-anthropic",
-        "messages",
-        "https://api.meta.ai/v1",
-        "META_API_KEY",
-        console=_META_CONSOLE,
-        quirks=replace(
-            _CHAT, json_mode=False, tool_choices=("auto",), models_of="meta", result_media=_IMAGES_AND_PDF
-        ),
-    ),
-    _preset(
+    _hosted("meta-anthropic", "messages", "https://api.meta.ai/v1", _META_MESSAGES),
+    _hosted(
         "moonshotai-anthropic",
         "messages",
         "https://api.moonshot.ai/anthropic/v1",
-        *_MOONSHOT_KEYS,
-        console=_MOONSHOT_CONSOLE,
-        quirks=Quirks(
-            json_mode=False,
-            unsupported=("reasoning_budget", "temperature", "top_p", "top_k"),
-            service_tiers=(),
-            models_of="moonshotai",
-            reasoning_style="off_switch",
-            result_media=_IMAGES,
-        ),
+        _MOONSHOT_MESSAGES,
         models_path=None,
     ),
-    _preset(
-        "meta",
-        "responses",
-        "https://api.meta.ai/v1",
-        "META_API_KEY",
-        console=_META_CONSOLE,
-        quirks=replace(
-            _OPENAI,
-            schema_subset="any",
-            tool_rules=None,
-            media=None,
-            tool_choices=("auto",),
-            system_role="developer",
-        ),
-    ),
-    _preset(
-        "moonshotai-responses",
-        "responses",
-        "https://api.moonshot.ai/v1",
-        *_MOONSHOT_KEYS,
-        console=_MOONSHOT_CONSOLE,
-        quirks=Quirks(
-            tool_choices=("auto",),
-            unsupported=_OPENAI.unsupported,
-            models_of="moonshotai",
-            result_media=_IMAGES,
-        ),
-    ),
-    _preset(
+    _hosted("meta", "responses", "https://api.meta.ai/v1", _META),
+    _hosted("moonshotai-responses", "responses", "https://api.moonshot.ai/v1", _MOONSHOT_RESPONSES),
+    _hosted(
         "azure",
         "responses",
         None,
-        "AZURE_OPENAI_API_KEY",
+        _AZURE,
+        _RECORDED,
         url_template="{AZURE_OPENAI_ENDPOINT}/openai/v1",
         auth="api-key",
         bearer_prefix="eyJ",
-        console="https://ai.azure.com",
         chain="azure",
         variants=(_FOUNDRY_CLAUDE,),
-        # A deployment can have any name, so only a telling one is taken to reason.
-        quirks=replace(
-            _OPENAI,
-            web_search="",
-            code_execution="",
-            models_of="openai",
-            deployments=True,
-            encrypted_reasoning=r"o\d|gpt-[5-9](?!.*-chat)",
-        ),
-        checked="recorded traffic",
     ),
-    _preset(
+    _hosted(
         "bedrock",
         "chat",
         None,
-        "AWS_BEARER_TOKEN_BEDROCK",
+        _BEDROCK,
+        _RECORDED,
         url_template="https://bedrock-mantle.{AWS_REGION}.api.aws/v1",
-        console="https://console.aws.amazon.com/bedrock",
         chain="bedrock",
         variants=_BEDROCK_VARIANTS,
-        quirks=replace(_NEWER_CHAT, service_tiers=None, schema_is_shown=False, reasoning_replay="never"),
-        checked="recorded traffic",
     ),
-    _preset(
+    _hosted(
         "vertex",
         "gemini",
         # An API key implies its project. An OAuth token needs the project's own address.
         "https://aiplatform.googleapis.com/v1/publishers/google",
-        "GOOGLE_API_KEY",
+        _VERTEX,
+        _RECORDED,
         url_template="https://aiplatform.googleapis.com/v1/projects/{GOOGLE_CLOUD_PROJECT}"
         "/locations/{GOOGLE_CLOUD_LOCATION}/publishers/google",
         auth="x-goog-api-key",
         bearer_prefix="ya29.",
-        console="https://console.cloud.google.com/vertex-ai",
         chain="vertex",
         variants=(_VERTEX_CLAUDE,),
-        quirks=replace(_GEMINI, models_of="gemini", service_tiers=()),
         embeddings=None,
         models_path=None,
-        checked="recorded traffic",
     ),
-    _preset(
-        "mistral",
-        "chat",
-        "https://api.mistral.ai/v1",
-        "MISTRAL_API_KEY",
-        console="https://console.mistral.ai",
-        embeddings="mistral",
-        quirks=replace(
-            _CHAT,
-            schema_with_tools=False,
-            media=MediaLimits(image_bytes=10_000_000, image_count=8, files=_PDF),
-            call_ids="nine_characters",
-            seed_field="random_seed",
-            unsupported=_LOGPROBS,
-            service_tiers=(("auto", "auto"), ("default", "standard_only"), ("priority", "priority")),
-            object_arguments=True,
-            document_part="document_url",
-            stream_options=False,
-            required_choice="any",
-        ),
-        checked="recorded traffic",
-    ),
-    _preset(
-        "together",
-        "chat",
-        "https://api.together.ai/v1",
-        "TOGETHER_API_KEY",
-        console="https://api.together.ai/settings/api-keys",
-        quirks=_OPEN_MODEL_HOST,
-        checked="recorded traffic",
-    ),
-    _preset(
-        "fireworks",
-        "chat",
-        "https://api.fireworks.ai/inference/v1",
-        "FIREWORKS_API_KEY",
-        console="https://fireworks.ai",
-        quirks=_OPEN_MODEL_HOST,
-    ),
-    _preset(
-        "cerebras",
-        "chat",
-        "https://api.cerebras.ai/v1",
-        "CEREBRAS_API_KEY",
-        console="https://cloud.cerebras.ai",
-        quirks=replace(
-            _NEWER_CHAT,
-            unsupported=("top_k",),
-            service_tiers=None,
-            schema_subset="strict_all_required",
-            schema_with_tools=False,
-        ),
-        checked="recorded traffic",
-    ),
-    _preset(
-        "llamacpp",
-        "chat",
-        "http://localhost:8080/v1",
-        default_key="EMPTY",
-        quirks=_LLAMACPP,
-        checked="live server",
-    ),
-    _preset(
-        "lmstudio",
-        "chat",
-        "http://localhost:1234/v1",
-        default_key="EMPTY",
-        quirks=replace(
-            _SELF_HOSTED,
-            json_mode=False,
-            tool_choices=("auto", "none", "required"),
-            unsupported=("reasoning", "reasoning_budget"),
-        ),
-    ),
-    _preset(
+    _hosted("mistral", "chat", "https://api.mistral.ai/v1", _MISTRAL, _RECORDED, embeddings="mistral"),
+    _hosted("together", "chat", "https://api.together.ai/v1", _OPEN_MODEL_HOST, _RECORDED),
+    _hosted("fireworks", "chat", "https://api.fireworks.ai/inference/v1", _OPEN_MODEL_HOST),
+    _hosted("cerebras", "chat", "https://api.cerebras.ai/v1", _CEREBRAS, _RECORDED),
+    _server("llamacpp", 8080, _LLAMACPP, checked="live server"),
+    _server("lmstudio", 1234, _LMSTUDIO),
+    Provider(
         "local",
         "chat",
         None,
-        # Nothing is asked of the server, so that a plan starts none.
-        quirks=replace(_LLAMACPP, metadata=None),
+        quirks=_LOCAL,
         factory="trimtab.local.lm:LocalLM",
         models_path=None,
         checked="live server",
     ),
 )
+"""The rows that borrow another vendor's dialect. Each has its own name as its `compat`."""
 
-PROVIDERS: Mapping[str, Provider] = MappingProxyType({row.name: row for row in _ROWS})
+PROVIDERS: Mapping[str, Provider] = MappingProxyType(
+    {row.name: row for row in _FIRST_PARTY} | {row.name: replace(row, compat=row.name) for row in _PRESETS}
+)
