@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from hashlib import sha256
 from typing import Any, Literal
 
@@ -17,7 +17,6 @@ from trimtab.core.process import finish
 from trimtab.core.request import Request
 from trimtab.core.response import Response
 from trimtab.providers import service
-from trimtab.providers.key import scrub_headers
 from trimtab.providers.lm import ProviderLM
 from trimtab.providers.registry import Provider
 from trimtab.wire.batches import BATCH_CODECS, BatchInfo, BatchItem, ItemResult, sendable
@@ -178,23 +177,11 @@ class Batches:
                 raise
 
     def _send(self, request: ServiceRequest) -> bytes:
-        with self._headed(request) as whole:
-            return finish(service.send(self._lm, whole, REQUEST_SECONDS, awaits=False))
+        request = replace(request, callers=self._headers)
+        return finish(service.send(self._lm, request, REQUEST_SECONDS, awaits=False))
 
     def _download(self, request: ServiceRequest) -> Generator[bytes, None, None]:
-        with self._headed(request) as whole:
-            yield from service.download(self._lm, whole, REQUEST_SECONDS)
-
-    @contextmanager
-    def _headed(self, request: ServiceRequest) -> Iterator[ServiceRequest]:
-        """The request with the caller's headers, which are kept out of any error."""
-        if self._headers:
-            request = replace(request, headers=self._lm._with_callers(request.headers, self._headers))
-        try:
-            yield request
-        except ModelError as error:
-            scrub_headers(error, self._headers)
-            raise
+        return service.download(self._lm, replace(request, callers=self._headers), REQUEST_SECONDS)
 
     def _get(self, batch: str) -> BatchInfo:
         # Gemini puts the results in this reply, so it can be over the limit on an ordinary one.

@@ -7,7 +7,7 @@ from contextlib import closing
 from trimtab import transport as transports
 from trimtab.core.model_errors import ModelError
 from trimtab.core.request import Deadlines
-from trimtab.providers.key import Key
+from trimtab.providers.key import Key, scrub_headers
 from trimtab.providers.lm import ProviderLM, _signed
 from trimtab.providers.replies import MAX_ERROR_BYTES, failure
 from trimtab.transport.curl import CurlTransport
@@ -31,8 +31,7 @@ async def send(lm: ProviderLM, request: ServiceRequest, timeout: float, awaits: 
         if not 200 <= reply.status < 300:
             raise failure(lm.provider.name, reply.status, reply.headers, reply.body)
     except ModelError as error:
-        error.provider = error.provider or lm.provider.name
-        key.scrub(error)
+        _label(error, lm, request, key)
         raise
     return reply.body
 
@@ -60,11 +59,17 @@ def download(lm: ProviderLM, request: ServiceRequest, patience: float) -> Genera
             if held.strip():
                 yield bytes(held)
     except ModelError as error:
-        error.provider = error.provider or name
-        key.scrub(error)
+        _label(error, lm, request, key)
         raise
 
 
 def _addressed(lm: ProviderLM, request: ServiceRequest, key: Key) -> HttpRequest:
-    url = url_of(request, key.base_url)
-    return _signed(key, request.method, url, lm._headers(request.headers), request.body)
+    headers = lm._headers(request.headers)
+    if request.callers:
+        headers = lm._with_callers(headers, request.callers)
+    return _signed(key, request.method, url_of(request, key.base_url), headers, request.body)
+
+
+def _label(error: ModelError, lm: ProviderLM, request: ServiceRequest, key: Key) -> None:
+    error.provider = error.provider or lm.provider.name
+    scrub_headers(key.scrub(error), request.callers)

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from trimtab.core.model_errors import ModelError
+from trimtab.core.request import HiddenHeaders
 from trimtab.wire.limits import quoted
 
 T = TypeVar("T")
@@ -21,6 +22,8 @@ class ServiceRequest(Struct, frozen=True):
     headers: tuple[tuple[str, str], ...] = ()
     unversioned: bool = False
     """True if `path` follows the base URL without its final `/v1` or `/v1beta`."""
+    callers: HiddenHeaders | None = None
+    """The caller's own headers, which are kept apart because they may be secret."""
 
 
 def packed(items: Iterable[T], size_of: Callable[[T], int], count: int, size: int) -> Iterator[list[T]]:
