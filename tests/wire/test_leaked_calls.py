@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from trimtab.wire import leaked_call
+from trimtab.wire.leaks import leaked_call
 
 CALL = '{"name": "pay", "arguments": {"amount": 5}}'
 MARKUP = [

@@ -24,9 +24,9 @@ from trimtab.metadata.lookup import CapabilitySource
 from trimtab.metadata.pricing import price
 from trimtab.providers import service
 from trimtab.routing import LMRouter
-from trimtab.wire.embeddings import LIMITS, EmbeddingCodec, most_tokens
+from trimtab.wire.embeddings import EmbeddingCodec, most_tokens
 from trimtab.wire.failures import size_complaint
-from trimtab.wire.service import ServiceRequest, packed
+from trimtab.wire.service import ServiceRequest
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class Embedder:
         try:
             if self._codec.style == "gemini":
                 await self._refuse_what_would_be_cut(texts)
-            for group in packed(texts, most_tokens, *LIMITS[self._codec.style]):
+            for group in self._codec.groups(texts):
                 await self._add(group)
         except ModelError as error:
             error.embedded = self._result()

@@ -6,11 +6,9 @@ from importlib import import_module
 from trimtab.core.messages import Dialect
 from trimtab.core.quirks import Quirks
 from trimtab.core.request import Deadlines, Request
-from trimtab.wire.decoding import StreamDecoder
 from trimtab.wire.encoding import Codec
-from trimtab.wire.leaks import leaked_call
 
-__all__ = ["Codec", "StreamDecoder", "default_deadlines", "codec", "leaked_call"]
+__all__ = ["Codec", "codec", "default_deadlines"]
 
 
 def codec(dialect: Dialect, request: Request, quirks: Quirks, *, provider: str, stream: bool) -> Codec:

@@ -25,6 +25,7 @@ cancelled."""
 
 _Id = Annotated[str, Meta(min_length=1)]
 _NULL = Raw(b"null")
+_STOPPED = ("failed", "expired", "cancelled")
 
 
 class BatchInfo(Struct, frozen=True):
@@ -48,8 +49,13 @@ class BatchCodec(ABC):
 
     limits: ClassVar[tuple[int, int]]
     """The most items and bytes in a batch."""
+    root = "/batches"
+    paging: ClassVar[tuple[str, str]]
+    """The query for a full page of batches, and the name of its cursor."""
+    cancel_suffix = "/cancel"
     lists_newest_first = True
     has_labels = True
+    halves_cached_input = True
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
@@ -63,20 +69,21 @@ class BatchCodec(ABC):
     def create(self, label: str, items: Sequence[BatchItem], uploaded: bytes) -> ServiceRequest: ...
 
     @abstractmethod
-    def get(self, batch: str) -> ServiceRequest: ...
-
-    @abstractmethod
-    def page(self, cursor: str) -> ServiceRequest:
-        """One page of the account's batches. The first has an empty cursor."""
-
-    @abstractmethod
     def read_batch(self, body: bytes | Raw) -> BatchInfo: ...
 
     @abstractmethod
     def read_line(self, line: bytes | Raw) -> tuple[str, ItemResult]: ...
 
+    def get(self, batch: str) -> ServiceRequest:
+        return self._request(self._path(batch))
+
     def cancel(self, batch: str) -> ServiceRequest:
-        return replace(request := self.get(batch), method="POST", path=f"{request.path}/cancel", body=b"{}")
+        return self._request(self._path(batch) + self.cancel_suffix, {})
+
+    def page(self, cursor: str) -> ServiceRequest:
+        """One page of the account's batches. The first has an empty cursor."""
+        size, name = self.paging
+        return self._request(f"{self.root}?{size}" + (cursor and f"&{name}={quote(cursor, '')}"))
 
     def read_page(self, body: bytes) -> tuple[list[BatchInfo], str]:
         """The batches, and the next page's cursor, which is empty at the end."""
@@ -97,24 +104,35 @@ class BatchCodec(ABC):
             raise
 
     def _marked(self, response: Response[Any]) -> Response[Any]:
-        rate = self._special_rate(response) or BATCH
+        usage = response.usage
+        is_unpriced = usage.cached_input_tokens and not self.halves_cached_input
+        rate = "cached input" if is_unpriced else usage.special_rate or BATCH
         rate = rate if rate.startswith(BATCH) else f"{BATCH}, {rate}"
-        return replace(response, usage=replace(response.usage, special_rate=rate))
+        return replace(response, usage=replace(usage, special_rate=rate))
 
-    def _special_rate(self, response: Response[Any]) -> str | None:
-        return response.usage.special_rate
+    def _path(self, batch: str) -> str:
+        return f"{self.root}/{quote(batch.removeprefix('batches/'), '')}"  # Gemini's ids start so.
+
+    def _request(self, path: str, body: object = None) -> ServiceRequest:
+        if body is None:
+            return ServiceRequest("GET", path, b"", self.codec.headers)
+        return ServiceRequest("POST", path, dump(body), self.codec.headers)
 
     def _failure(self, error: object, status: int = 200) -> ModelError:
         return classify(status, {}, msgspec.json.encode(error), provider=self.provider)
+
+    def _rest(self, state: str, error: object) -> ModelError | Literal["expired"] | None:
+        """See `BatchInfo.rest`."""
+        if state == "failed":
+            return self._failure(error or {"message": "The batch failed"})
+        return "expired" if state in _STOPPED else None
 
 
 def sendable(body: bytes) -> bytes:
     """On one line, and with no `stream`, which a request with a large output cap has unasked."""
     if b'"stream"' in body:
         fields = msgspec.json.decode(body, type=dict[str, Raw])
-        body = dump(
-            {name: value for name, value in fields.items() if name not in ("stream", "stream_options")}
-        )
+        body = dump({key: value for key, value in fields.items() if key not in ("stream", "stream_options")})
     # JSON has these two only between values, as in a tool call's arguments that a model laid out.
     return body.replace(b"\n", b" ").replace(b"\r", b" ")
 
@@ -158,6 +176,7 @@ class _OpenAILine(Struct):
 
 class OpenAIBatchCodec(BatchCodec):
     limits = 50_000, 200_000_000
+    paging = "limit=100", "after"
 
     def upload(self, items: Sequence[BatchItem]) -> ServiceRequest:
         url = f"/v1{self.codec.path}"
@@ -171,9 +190,8 @@ class OpenAIBatchCodec(BatchCodec):
             b"Content-Type: application/jsonl\r\n\r"
         )
         body = b"\n".join([head, *lines, b"\r\n--trimtab--\r\n"])
-        return ServiceRequest(
-            "POST", "/files", body, (("content-type", "multipart/form-data; boundary=trimtab"),)
-        )
+        content_type = "content-type", "multipart/form-data; boundary=trimtab"
+        return ServiceRequest("POST", "/files", body, (content_type,))
 
     def create(self, label: str, items: Sequence[BatchItem], uploaded: bytes) -> ServiceRequest:
         body = {
@@ -182,27 +200,19 @@ class OpenAIBatchCodec(BatchCodec):
             "completion_window": "24h",
             "metadata": {"trimtab": label},
         }
-        return ServiceRequest("POST", "/batches", dump(body))
-
-    def get(self, batch: str) -> ServiceRequest:
-        return ServiceRequest("GET", f"/batches/{quote(batch, '')}")
-
-    def page(self, cursor: str) -> ServiceRequest:
-        return ServiceRequest("GET", "/batches?limit=100" + (cursor and f"&after={quote(cursor, '')}"))
+        return self._request(self.root, body)
 
     def read_batch(self, body: bytes | Raw) -> BatchInfo:
         batch = read_as(_OpenAIBatch, body, self.provider)
         files = [quote(id, "") for id in (batch.output_file_id, batch.error_file_id) if id]
-        info = BatchInfo(
+        return BatchInfo(
             batch.id,
             batch.created_at,
-            ended=batch.status in ("completed", "failed", "expired", "cancelled"),
+            ended=batch.status in ("completed", *_STOPPED),
             label=(batch.metadata or {}).get("trimtab"),
-            downloads=[ServiceRequest("GET", f"/files/{id}/content") for id in files],
-            rest="expired" if batch.status in ("expired", "cancelled") else None,
+            downloads=[self._request(f"/files/{id}/content") for id in files],
+            rest=self._rest(batch.status, batch.errors and batch.errors.data and batch.errors.data[0]),
         )
-        errors = (batch.errors and batch.errors.data) or [{"message": "The batch failed"}]
-        return replace(info, rest=self._failure(errors[0])) if batch.status == "failed" else info
 
     def read_line(self, line: bytes | Raw) -> tuple[str, ItemResult]:
         item = read_as(_OpenAILine, line, self.provider)
@@ -239,24 +249,19 @@ class AnthropicBatchCodec(BatchCodec):
     """A batch has no label here, so each item's id begins with a digest of the label."""
 
     limits = 100_000, 256_000_000
+    root = "/messages/batches"
+    paging = "limit=1000", "after_id"
     has_labels = False
 
     def create(self, label: str, items: Sequence[BatchItem], uploaded: bytes) -> ServiceRequest:
         tag = _tag(label)
         requests = [{"custom_id": tag + id, "params": Raw(sendable(body))} for id, body in items]
-        return ServiceRequest("POST", "/messages/batches", dump({"requests": requests}), self.codec.headers)
-
-    def get(self, batch: str) -> ServiceRequest:
-        return ServiceRequest("GET", f"/messages/batches/{quote(batch, '')}", b"", self.codec.headers)
-
-    def page(self, cursor: str) -> ServiceRequest:
-        path = "/messages/batches?limit=1000" + (cursor and f"&after_id={quote(cursor, '')}")
-        return ServiceRequest("GET", path, b"", self.codec.headers)
+        return self._request(self.root, {"requests": requests})
 
     def read_batch(self, body: bytes | Raw) -> BatchInfo:
         batch = read_as(_AnthropicBatch, body, self.provider)
         # Not its `results_url`, which would lead the key past a gateway.
-        results = replace(request := self.get(batch.id), path=f"{request.path}/results")
+        results = self._request(f"{self._path(batch.id)}/results")
         ended, count = batch.processing_status == "ended", sum(batch.request_counts.values())
         return BatchInfo(batch.id, batch.created_at.timestamp(), ended, count=count, downloads=[results])
 
@@ -323,22 +328,16 @@ _GRPC_STATUS = {4: 504, 8: 429, 10: 409, 13: 500, 14: 503}
 class GeminiBatchCodec(BatchCodec):
     # Requests go inline. Their results then come back in one piece, so a batch is kept to a size for memory.
     limits = 5_000, 20_000_000
+    paging = "pageSize=100", "pageToken"
+    cancel_suffix = ":cancel"
     lists_newest_first = False
+    halves_cached_input = False  # It does for some models, and not for others.
 
     def create(self, label: str, items: Sequence[BatchItem], uploaded: bytes) -> ServiceRequest:
         requests = [{"request": Raw(body), "metadata": {"key": id}} for id, body in items]
         batch = {"displayName": label, "inputConfig": {"requests": {"requests": requests}}}
         path = self.codec.path.rpartition(":")[0] + ":batchGenerateContent"
-        return ServiceRequest("POST", path, dump({"batch": batch}))
-
-    def get(self, batch: str) -> ServiceRequest:
-        return ServiceRequest("GET", f"/batches/{quote(batch.removeprefix('batches/'), '')}")
-
-    def cancel(self, batch: str) -> ServiceRequest:
-        return ServiceRequest("POST", f"{self.get(batch).path}:cancel", b"{}")
-
-    def page(self, cursor: str) -> ServiceRequest:
-        return ServiceRequest("GET", "/batches?pageSize=100" + (cursor and f"&pageToken={quote(cursor, '')}"))
+        return self._request(path, {"batch": batch})
 
     def read_page(self, body: bytes) -> tuple[list[BatchInfo], str]:
         page = read_as(_GeminiPage, body, self.provider)
@@ -346,22 +345,19 @@ class GeminiBatchCodec(BatchCodec):
 
     def read_batch(self, body: bytes | Raw) -> BatchInfo:
         operation = read_as(_GeminiOperation, body, self.provider)
-        batch, state = operation.metadata, operation.metadata.state.rpartition("_")[2]
+        batch, state = operation.metadata, operation.metadata.state.rpartition("_")[2].lower()
         output = batch.output or operation.response or _GeminiOutput()
         path = output.responsesFile and f"/download/v1beta/{quote(output.responsesFile)}:download?alt=media"
-        info = BatchInfo(
+        return BatchInfo(
             operation.name,
             batch.createTime.timestamp(),
             # It may say that it succeeded a little before it shows its output.
-            ended=state in ("FAILED", "CANCELLED", "EXPIRED")
-            or (state == "SUCCEEDED" and output != _GeminiOutput()),
+            ended=state in _STOPPED or (state == "succeeded" and output != _GeminiOutput()),
             label=batch.displayName,
             downloads=[ServiceRequest("GET", path, unversioned=True)] if path else (),
             lines=output.inlinedResponses.inlinedResponses if output.inlinedResponses else (),
-            rest="expired" if state in ("CANCELLED", "EXPIRED") else None,
+            rest=self._rest(state, operation.error),
         )
-        error = operation.error or {"message": "The batch failed"}
-        return replace(info, rest=self._failure(error)) if state == "FAILED" else info
 
     def read_line(self, line: bytes | Raw) -> tuple[str, ItemResult]:
         item = read_as(_GeminiLine, line, self.provider)
@@ -372,10 +368,6 @@ class GeminiBatchCodec(BatchCodec):
         code = item.error.get("code")
         status = _GRPC_STATUS.get(code, 400) if isinstance(code, int) and code < 100 else 200
         return id, "expired" if code == 1 else self._failure(item.error, status)  # 1 is "cancelled".
-
-    def _special_rate(self, response: Response[Any]) -> str | None:
-        # Cached input is halved for some models, and not for others.
-        return "cached input" if response.usage.cached_input_tokens else response.usage.special_rate
 
 
 BATCH_CODECS: dict[str, type[BatchCodec]] = {

@@ -2,7 +2,7 @@
 
 import sys
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from trimtab.wire.service import ServiceRequest, read_as, unusable
 
 Style = Literal["openai", "mistral", "ollama", "gemini"]
 
-LIMITS: dict[Style, tuple[int, int]] = {
+_LIMITS: dict[Style, tuple[int, int]] = {
     "openai": (2048, 300_000),
     "mistral": (128, 16_384),
     "ollama": (256, 100_000),  # It has no limit. This much takes a slow machine well under the deadline.
@@ -70,6 +70,21 @@ class EmbeddingCodec(Struct, frozen=True):
     dimensions: int | None
     extra: Mapping[str, Any]
 
+    def groups(self, texts: Sequence[str]) -> Iterator[list[str]]:
+        """The texts in order, as many to a request as fit. One that is over the limit goes alone."""
+        count, tokens = _LIMITS[self.style]
+        group: list[str] = []
+        used = 0
+        for text in texts:
+            needed = most_tokens(text)
+            if group and (len(group) == count or used + needed > tokens):
+                yield group
+                group, used = [], 0
+            group.append(text)
+            used += needed
+        if group:
+            yield group
+
     def encode(self, texts: Sequence[str]) -> ServiceRequest:
         if self.style == "gemini":
             path = model_path(self.model)
@@ -92,9 +107,7 @@ class EmbeddingCodec(Struct, frozen=True):
         reply = read_as(_EmbeddingReply, body, self.provider)
         if reply.error:
             raise classify(200, {}, body, provider=self.provider)
-        placed = {
-            at if each.index is None else each.index: each.embedding for at, each in enumerate(reply.data)
-        }
+        placed = {at if one.index is None else one.index: one.embedding for at, one in enumerate(reply.data)}
         placed |= enumerate(each if isinstance(each, list) else each.values for each in reply.embeddings)
         if placed.keys() != set(range(count)) or len(reply.data) > count:
             raise unusable(self.provider, f"it does not hold one vector for each of the {count:,} texts")

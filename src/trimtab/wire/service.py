@@ -1,6 +1,5 @@
-"""What the APIs beside chat share: a request's shape, packing within limits, and reading a reply."""
+"""What the APIs beside chat share: a request's shape, and reading a reply."""
 
-from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypeVar
 
 import msgspec
@@ -24,21 +23,6 @@ class ServiceRequest(Struct, frozen=True):
     """True if `path` follows the base URL without its final `/v1` or `/v1beta`."""
     callers: HiddenHeaders | None = None
     """The caller's own headers, which are kept apart because they may be secret."""
-
-
-def packed(items: Iterable[T], size_of: Callable[[T], int], count: int, size: int) -> Iterator[list[T]]:
-    """The items in order, in groups within both limits. One that is over `size` by itself goes alone."""
-    group: list[T] = []
-    used = 0
-    for item in items:
-        needed = size_of(item)
-        if group and (len(group) == count or used + needed > size):
-            yield group
-            group, used = [], 0
-        group.append(item)
-        used += needed
-    if group:
-        yield group
 
 
 def read_as(shape: type[T], body: bytes | msgspec.Raw, provider: str) -> T:
