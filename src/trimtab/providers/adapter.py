@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from trimtab.core.events import ReasoningDelta, StreamEvent, TextDelta, ToolCallDelta
+from trimtab.core.events import StreamEvent
 from trimtab.core.lm import Endpoint
 from trimtab.core.messages import Message, Origin, Reasoning, Text, ToolCall
 from trimtab.core.model_errors import ModelError
@@ -16,6 +16,7 @@ from trimtab.core.process import off_loop
 from trimtab.core.request import Deadlines, Request
 from trimtab.core.response import FinishReason, Response, Usage
 from trimtab.providers.lm import ProviderLM
+from trimtab.wire.decoding import as_deltas
 from trimtab.wire.encoding import dump
 from trimtab.wire.replay import blocks_of, seal
 
@@ -40,9 +41,8 @@ class ModelAdapter(ProviderLM):
     ) -> Response[Any]:
         """The response with these parts. `data` is any JSON value, which is stored with the turn."""
         sealed = None if data is None else seal(parts, [{"data": data}], opaque=True)
-        turn = Message(
-            "assistant", parts, Origin(self.provider.name, request.model, self.provider.dialect, sealed)
-        )
+        origin = Origin(self.provider.name, request.model, self.provider.dialect, sealed)
+        turn = Message("assistant", parts, origin)
         usual: FinishReason = "tool_calls" if turn.tool_calls else "stop"
         return Response(turn, finish_reason or usual, usage, model=request.model)
 
@@ -77,10 +77,8 @@ class _AdapterEndpoint:
         self._adapter = adapter
         self._request = request
         self.url = adapter.base_url
-        fields = msgspec.structs.asdict(request)
-        self._fields = {
-            name: fields[name] for name in fields if fields[name] not in (None, ()) and name != "headers"
-        }
+        fields = asdict(replace(request, headers=None))
+        self._fields = {name: value for name, value in fields.items() if value not in (None, ())}
 
     def encode(self, messages: Sequence[Message]) -> bytes:
         return dump(self._fields | {"messages": messages})
@@ -108,10 +106,7 @@ class _Replayed:
 
     def __init__(self, response: Response[Any]) -> None:
         self.response = response
-        deltas: list[StreamEvent] = [ReasoningDelta(response.reasoning)] if response.reasoning else []
-        deltas += [TextDelta(response.text)] if response.text else []
-        deltas += [ToolCallDelta(n, c.id, c.name, c.arguments) for n, c in enumerate(response.tool_calls)]
-        self._left = iter([deltas])
+        self._left = iter([as_deltas(response.message.parts)])
 
 
 class _WholeReply(_Replayed):

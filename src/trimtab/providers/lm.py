@@ -131,17 +131,20 @@ class ProviderLM:
 
     def list_models(self, *, timeout: float = 30) -> list[ModelInfo]:
         """Every page of the provider's own list. `timeout` is for each page."""
-        from trimtab.providers.listing import Listing
+        from trimtab.providers.listing import list_models
 
-        listing = Listing(self.provider)
-        while (path := listing.next_path) is not None:
-            key = self._sign_if_possible(listing.needs_key)
+        def get(path: str, headers: Headers) -> bytes:
+            key = self._sign_if_possible(self.provider.quirks.metadata != "openrouter")  # Its list is public.
             try:
-                listing.take(self._send(key, "GET", key.base_url + path, b"", timeout, listing.headers))
+                reply = self._send(key, "GET", key.base_url + path, b"", timeout, headers)
+                if 200 <= reply.status < 300:
+                    return reply.body
+                raise failure(self.provider.name, reply.status, reply.headers, reply.body)
             except ModelError as error:
                 key.scrub(error)
                 raise
-        return listing.models
+
+        return list_models(self.provider, get)
 
     def fetch(
         self,

@@ -24,10 +24,10 @@ _TIMER_SLACK = 0.02  # A transport's timer may fire a little early.
 
 
 class Decoder(Protocol):
-    @property
-    def events(self) -> int: ...
-    @property
-    def done(self) -> bool: ...
+    """What reads a stream's bytes. `wire.decoding.StreamDecoder` says what each member means."""
+
+    events: int
+    done: bool
 
     def feed(self, data: bytes, /) -> Sequence[Delta]: ...
     def complete(self) -> bool: ...
@@ -45,17 +45,15 @@ class _ErrorBody:
     """Takes the decoder's place when a stream is answered with an error status."""
 
     events = 0
+    done = False
 
     def __init__(self, provider: str, status: int, headers: Mapping[str, str]) -> None:
         self._head = provider, status, headers
         self._body = bytearray()
 
-    @property
-    def done(self) -> bool:
-        return len(self._body) >= MAX_ERROR_BYTES
-
     def feed(self, data: bytes) -> Sequence[Delta]:
         self._body += data
+        self.done = len(self._body) >= MAX_ERROR_BYTES
         return ()
 
     def complete(self) -> bool:
@@ -130,14 +128,14 @@ class Reading:
             return b""
         raise error
 
-    def fail(self, error: ModelError) -> ModelError:
+    def fail(self, error: ModelError) -> None:
+        """Keep the error that ended the call, with what had arrived and without the key."""
         overdue = monotonic() + _TIMER_SLACK >= min(self._end, self._quiet_end or inf)
         if error.kind == "timed_out" and error.delivery == "maybe_sent" and overdue:
             error.args = (self._lateness(),)
         error.provider = error.provider or self._provider
         error.partial = error.partial or self._decoder.partial()
         self.error = self._key.scrub(error)
-        return error
 
     def _lateness(self) -> str:
         if self._end <= (self._quiet_end or inf):
@@ -159,11 +157,6 @@ class Reading:
                 partial=self._decoder.partial(),
             )
 
-    def result(self) -> Response[Any]:
-        if self.response is None:
-            raise self.error or unfinished()
-        return self.response
-
 
 def unfinished() -> TrimtabError:
     return TrimtabError(
@@ -183,7 +176,9 @@ class _Reply(Generic[_Body]):
 
     @property
     def response(self) -> Response[Any]:
-        return self._reading.result()
+        if self._reading.response is None:
+            raise self._reading.error or unfinished()
+        return self._reading.response
 
 
 class HttpReply(_Reply[HttpStream]):

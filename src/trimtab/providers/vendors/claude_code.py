@@ -4,12 +4,10 @@ The program holds its own login, which Trimtab never reads. It is used as a mode
 tools, hooks, MCP servers and settings are off.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -25,7 +23,6 @@ from trimtab.core.request import Deadlines, Request
 from trimtab.core.text import well_formed
 from trimtab.providers.key import Key
 from trimtab.providers.lm import ProviderLM, StreamOnly
-from trimtab.providers.registry import Provider
 from trimtab.providers.replies import AsyncHttpReply, HttpReply, Reading
 from trimtab.providers.vendors.claude_output import ClaudeDecoder
 from trimtab.providers.vendors.program import AsyncProgram, Program
@@ -71,7 +68,7 @@ class ClaudeCodeLM(ProviderLM):
 
     def check_credentials(self) -> None:
         """Raise if the program is not installed. Only a call can tell whether it is logged in."""
-        _find_program(self.provider, self._environment())
+        self._program()
 
     def bind(self, request: Request, *, stream: bool = False) -> Endpoint:
         """Prepare a request, refusing what the program cannot carry."""
@@ -87,9 +84,16 @@ class ClaudeCodeLM(ProviderLM):
 
     def _environment(self) -> dict[str, str]:
         found = {**os.environ, **self._env}
-        return {
-            name: value for name, value in found.items() if name in _ITS_OWN or not _WITHHELD.search(name)
-        }
+        return {name: found[name] for name in found if name in _ITS_OWN or not _WITHHELD.search(name)}
+
+    def _program(self) -> str:
+        if found := shutil.which("claude", path=self._environment().get("PATH", "")):
+            return os.path.abspath(found)
+        raise MissingCredentialError(
+            f"{self.provider.name} needs the `claude` program, which is not on PATH. "
+            "Install Claude Code, run `claude`, then /login.",
+            provider=self.provider.name,
+        )
 
 
 class _Invocation(msgspec.Struct):
@@ -113,12 +117,11 @@ class _Invocation(msgspec.Struct):
 
 class _ClaudeEndpoint(StreamOnly):
     url = _URL
-
     extend: Any = None
 
     def __init__(self, lm: ClaudeCodeLM, request: Request) -> None:
         self._lm = lm
-        self._row = row = lm.provider
+        self._name = lm.provider.name
         self._request = request
         for name in _NOT_CARRIED:
             if (value := getattr(request, name)) or value == 0:
@@ -130,24 +133,21 @@ class _ClaudeEndpoint(StreamOnly):
         if not _MODEL.fullmatch(request.model):
             raise self._cannot_carry(f"the model name {request.model!r}")
         bare = Request(request.model, max_output_tokens=1)
-        self._codec = wire.codec("messages", bare, row.quirks, provider=row.name, stream=False)
+        self._codec = wire.codec("messages", bare, lm.provider.quirks, provider=self._name, stream=False)
 
     def encode(self, messages: Sequence[Message]) -> bytes:
-        if not messages or any(message.role != "user" for message in messages):
-            raise self._cannot_carry(
-                "earlier assistant turns or tool results" if messages else "an empty prompt"
-            )
+        if not messages:
+            raise self._cannot_carry("an empty prompt")
+        if any(message.role != "user" for message in messages):
+            raise self._cannot_carry("earlier assistant turns or tool results")
         content: list[Any] = []
         for turn in msgspec.json.decode(self._codec.encode(messages))["messages"]:
             blocks = turn["content"]
             content += [{"type": "text", "text": blocks}] if isinstance(blocks, str) else blocks
         # client_composed keeps a leading "/" and any "@path" as plain text.
         line = {"type": "user", "message": {"role": "user", "content": content}, "client_composed": True}
-        request, stdin = self._request, msgspec.Raw(msgspec.json.encode(line))
-        system = well_formed(request.system or "")
-        return msgspec.json.encode(
-            _Invocation(_arguments(request), _SWITCHES | _limits(request), system, stdin)
-        )
+        system, stdin = well_formed(self._request.system or ""), msgspec.Raw(msgspec.json.encode(line))
+        return msgspec.json.encode(_Invocation(*_options(self._request), system, stdin))
 
     def open(self, body: bytes, deadlines: Deadlines) -> HttpReply:
         reading = self._reading(deadlines)
@@ -158,48 +158,35 @@ class _ClaudeEndpoint(StreamOnly):
         return AsyncHttpReply(AsyncProgram(self._start(body)), reading)
 
     def _reading(self, deadlines: Deadlines) -> Reading:
-        return Reading(self._row.name, ClaudeDecoder(self._row.name, self._codec.decode), deadlines, Key())
+        return Reading(self._name, ClaudeDecoder(self._name, self._codec.decode), deadlines, Key())
 
     def _start(self, body: bytes) -> Program:
         call = msgspec.json.decode(body, type=_Invocation)
-        env = self._lm._environment() | call.environment
-        program = _find_program(self._row, env)
+        program, env = self._lm._program(), self._lm._environment() | call.environment
         try:
             return Program(partial(call.command, program), bytes(call.stdin) + b"\n", env)
         except OSError as error:
             raise ModelError(
                 f"Cannot start {program}: {error}. Check that `claude` works in a terminal.",
                 kind="other",
-                provider=self._row.name,
+                provider=self._name,
             ) from None
 
     def _cannot_carry(self, what: str) -> ModelError:
         return ModelError(
-            f"{self._row.name} cannot carry {what}: `claude` takes one prompt and answers in text. "
+            f"{self._name} cannot carry {what}: `claude` takes one prompt and answers in text. "
             "Leave that out, or use the provider 'anthropic' with an API key.",
             kind="invalid_request",
-            provider=self._row.name,
+            provider=self._name,
         )
 
 
-def _find_program(row: Provider, env: Mapping[str, str]) -> str:
-    if found := shutil.which("claude", path=env.get("PATH", "")):
-        return os.path.abspath(found)
-    raise MissingCredentialError(
-        f"{row.name} needs the `claude` program, which is not on PATH. "
-        "Install Claude Code, run `claude`, then /login.",
-        provider=row.name,
-    )
-
-
-def _arguments(request: Request) -> list[str]:
+def _options(request: Request) -> tuple[list[str], dict[str, str]]:
+    """The arguments and the variables that carry the request's settings."""
     effort = [] if request.reasoning in (None, "off") else ["--effort", str(request.reasoning)]
-    return [*_FLAGS, "--model", request.model, *effort]
-
-
-def _limits(request: Request) -> dict[str, str]:
     limits = {
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": request.max_output_tokens,
         "MAX_THINKING_TOKENS": 0 if request.reasoning == "off" else request.reasoning_budget,
     }
-    return {name: str(limit) for name, limit in limits.items() if limit is not None}
+    variables = {name: str(limit) for name, limit in limits.items() if limit is not None}
+    return [*_FLAGS, "--model", request.model, *effort], _SWITCHES | variables

@@ -1,15 +1,13 @@
 """Decodes what `claude --print --output-format stream-json` writes: one JSON object a line. No I/O."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
 from trimtab.core.events import Delta, ReasoningDelta, TextDelta
-from trimtab.core.model_errors import ModelError
+from trimtab.core.model_errors import Delivery, ErrorKind, ModelError
 from trimtab.core.response import Response
 from trimtab.providers.replies import failure
 from trimtab.wire.limits import MAX_REPLY_BYTES
@@ -24,30 +22,28 @@ _STATUSES = {
 }
 # The program would go on from these with further model calls that nobody asked for.
 _FINAL_STOPS = ("max_tokens", "model_context_window_exceeded", "refusal")
+_UPDATE = "Update it and Trimtab."
 
 
-class _Block(Struct):
-    text: str = ""
+class _PrintedBlock(Struct, frozen=True):
+    """A block of a message, or a change to one."""
 
-
-class _PrintedMessage(Struct):
-    id: str | None = None
-    model: str | None = None
-    content: list[_Block] = []
-    stop_reason: str | None = None
-    usage: dict[str, Any] | None = None
-
-
-class _Change(Struct):
     text: str = ""
     thinking: str = ""
     stop_reason: str | None = None
 
 
-class _PrintedEvent(Struct):
-    type: str = ""
+class _PrintedMessage(Struct, frozen=True):
+    id: str | None = None
+    model: str | None = None
+    content: tuple[_PrintedBlock, ...] = ()
+    stop_reason: str | None = None
+    usage: dict[str, Any] | None = None
+
+
+class _PrintedEvent(Struct, frozen=True):
     message: _PrintedMessage | None = None
-    delta: _Change = field(default_factory=_Change)
+    delta: _PrintedBlock = _PrintedBlock()
     usage: dict[str, Any] | None = None
 
 
@@ -57,8 +53,8 @@ class _Kind(Struct):
 
 class _Line(Struct):
     subtype: str = "success"
-    event: _PrintedEvent = field(default_factory=_PrintedEvent)
-    message: _PrintedMessage = field(default_factory=_PrintedMessage)
+    event: _PrintedEvent = _PrintedEvent()
+    message: _PrintedMessage = _PrintedMessage()
     error: str | None = None
     is_error: bool = False
     api_error_status: int | None = None
@@ -91,7 +87,7 @@ class ClaudeDecoder:
         """The deltas in more of the program's output. Empty data marks its end."""
         self._size += len(data)
         if self._size > MAX_REPLY_BYTES:
-            raise self._invalid(f"wrote over {MAX_REPLY_BYTES >> 20} MiB")
+            raise _error(f"wrote over {MAX_REPLY_BYTES >> 20} MiB. {_UPDATE}", "invalid_reply")
         data = data or b"\n"  # The end of the output ends its last line.
         self._pending += data
         if b"\n" not in data:
@@ -107,8 +103,8 @@ class ClaudeDecoder:
             if kind not in ("stream_event", "assistant", "result"):
                 return None
             line = msgspec.json.decode(text, type=_Line)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise self._invalid(f"wrote a line that cannot be read ({error})") from None
+        except (ValueError, RecursionError) as error:
+            raise _error(f"wrote a line that cannot be read ({error}). {_UPDATE}", "invalid_reply") from None
         self.events += 1
         if kind == "stream_event":
             return self._take_event(line.event)
@@ -134,7 +130,7 @@ class ClaudeDecoder:
             self._streamed.append(text)
             return TextDelta(text)
         if text and text.strip() != "".join(self._streamed).strip():
-            self._error = self._cut("started its reply again, so the text so far is void")
+            self._error = _error("started its reply again, so the text so far is void. Try again.")
         return None
 
     def _take_event(self, event: _PrintedEvent) -> Delta | None:
@@ -161,18 +157,18 @@ class ClaudeDecoder:
     def finish(self) -> Response[Any]:
         """The whole reply. It raises if the program failed or stopped short."""
         if self._error or not self.done:
-            raise self._error or self._cut("ended before its reply did")
-        return self._response("".join(self._streamed), self._stop_reason)
+            raise self._error or _error("ended before its reply did. Try again.")
+        return self._response(self._stop_reason)
 
     def partial(self) -> Response[Any] | None:
         """What has arrived so far, for an error to carry."""
         if not (self._streamed or self._thoughts):
             return None
-        cut = self._response("".join(self._streamed), "max_tokens")
+        cut = self._response("max_tokens")
         return msgspec.structs.replace(cut, raw_finish_reason=None)
 
-    def _response(self, text: str, stop_reason: str | None) -> Response[Any]:
-        content = [{"type": "text", "text": text}]
+    def _response(self, stop_reason: str | None) -> Response[Any]:
+        content = [{"type": "text", "text": "".join(self._streamed)}]
         if self._thoughts:
             content.insert(0, {"type": "thinking", "thinking": "".join(self._thoughts), "signature": ""})
         body = {
@@ -199,16 +195,8 @@ class ClaudeDecoder:
             )
         if status:
             return failure(self._provider, status, {}, msgspec.json.encode({"error": {"message": said}}))
-        return ModelError(
-            f"`claude` failed: {said!r}. Check that it works in a terminal.",
-            kind="other",
-            delivery="completed",
-        )
+        return _error(f"failed: {said!r}. Check that it works in a terminal.", "other", "completed")
 
-    def _cut(self, what: str) -> ModelError:
-        return ModelError(f"`claude` {what}. Try again.", kind="unreachable", delivery="maybe_sent")
 
-    def _invalid(self, what: str) -> ModelError:
-        return ModelError(
-            f"`claude` {what}. Update it and Trimtab.", kind="invalid_reply", delivery="maybe_sent"
-        )
+def _error(what: str, kind: ErrorKind = "unreachable", delivery: Delivery = "maybe_sent") -> ModelError:
+    return ModelError(f"`claude` {what}", kind=kind, delivery=delivery)

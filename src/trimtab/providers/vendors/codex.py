@@ -4,8 +4,6 @@ The login is read for every request and never written. Its refresh token works o
 here could log the CLI out.
 """
 
-from __future__ import annotations
-
 import base64
 import os
 import time
@@ -17,7 +15,7 @@ from trimtab.core.errors import MissingCredentialError
 from trimtab.core.lm import Endpoint
 from trimtab.core.request import Request
 from trimtab.providers.key import Key
-from trimtab.providers.lm import HttpEndpoint, ProviderLM, StreamOnly
+from trimtab.providers.lm import ProviderLM, StreamedEndpoint
 
 
 class _Tokens(Struct):
@@ -38,16 +36,12 @@ class _Claims(Struct):
     account: _Account = field(default_factory=_Account, name="https://api.openai.com/auth")
 
 
-class _CodexEndpoint(StreamOnly, HttpEndpoint):
-    pass
-
-
 class CodexLM(ProviderLM):
     """Signs requests with the Codex CLI's login in place of an API key."""
 
     def bind(self, request: Request, *, stream: bool = False) -> Endpoint:
         """Prepare a request. It is always streamed, as the service takes no other."""
-        return self._bind(request, True, _CodexEndpoint)
+        return self._bind(request, True, StreamedEndpoint)
 
     def check_credentials(self) -> None:
         """Raise now if the login is missing, damaged or expired."""
@@ -76,7 +70,7 @@ def _read_login(path: str) -> Key | str:
         return 'does not exist (if Codex uses the keyring, set its cli_auth_credentials_store to "file")'
     except OSError as error:
         return f"cannot be read ({error.strerror})"
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except (ValueError, RecursionError):
         return "is damaged"
     if tokens is None or not tokens.access_token:
         return "has no ChatGPT sign-in (for an API key, use the provider 'openai')"
@@ -102,5 +96,5 @@ def _claims(token: str) -> _Claims:
     """Unverified, and only to fail early: the service is the judge of a token."""
     try:
         return msgspec.json.decode(base64.urlsafe_b64decode(token.split(".")[1] + "=="), type=_Claims)
-    except (IndexError, ValueError, msgspec.DecodeError):
+    except (IndexError, ValueError):
         return _Claims()

@@ -1,7 +1,5 @@
 """A child process whose output is read like the body of a streamed reply."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import queue
@@ -12,6 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from trimtab.core.model_errors import ModelError
 from trimtab.core.process import off_loop
@@ -30,12 +29,8 @@ class Program:
     def __init__(self, command: Callable[[str], list[str]], stdin: bytes, env: Mapping[str, str]) -> None:
         self._output: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         with contextlib.ExitStack() as cleanup, tempfile.TemporaryFile() as source:
-            files, folder = (
-                cleanup.enter_context(
-                    tempfile.TemporaryDirectory(prefix="trimtab-", ignore_cleanup_errors=True)
-                )
-                for _ in range(2)
-            )
+            new_folder = partial(tempfile.TemporaryDirectory, prefix="trimtab-", ignore_cleanup_errors=True)
+            files, folder = cleanup.enter_context(new_folder()), cleanup.enter_context(new_folder())
             # Files and not pipes, so that neither side can block on a large prompt or a long complaint.
             self._errors = cleanup.enter_context(tempfile.TemporaryFile())
             source.write(stdin)
