@@ -45,7 +45,7 @@ _T = TypeVar("_T")
 
 
 def parse(decode: Callable[[bytes], _T], data: bytes) -> _T:
-    """Decode a reply's JSON within the  Raises `BadReply`."""
+    """Decode a reply's JSON within the limits. Raises `BadReply`."""
     if len(data) > SHALLOW:
         limits.check_depth(data)
     try:
