@@ -244,3 +244,18 @@ def test_a_follower_sees_a_reply_in_progress_and_deltas_are_not_kept(store_url):
                 seen.set()
     assert len(texts) > 1 and "".join(texts) == "The first half. " * 20
     assert not any(agent.store.backend.draft(run.id, event, 0) for event in range(5))
+
+
+def test_a_cursor_of_a_deleted_conversation_skips_nothing_of_a_new_one():
+    agent = Model(echo).agent()
+    chat = agent.conversation("c")
+    chat.send("one")
+    *_, (cursor, _) = chat.follow(wait=False)
+    with pytest.raises(tt.UnknownRunError, match="a conversation, not a run.*'c#1'"):
+        agent.load("c")
+    chat.delete()
+    with pytest.raises(tt.UnknownRunError):
+        list(chat.follow(cursor, wait=False))
+    chat.send("two")
+    with pytest.raises(tt.UnknownRunError, match="Follow from the start"):
+        list(chat.follow(cursor, wait=False))

@@ -194,9 +194,8 @@ class Agent(Generic[T_co]):
         self, description: str | None = None, *, name: str | None = None, approval: Approval = False
     ) -> Tool[[str], T_co]:
         """This agent as another's tool. Each call is a run of its own, in the parent's store."""
-        schema = FunctionTool(
-            name or self.name, description or f"Hand a task to the {self.name} agent.", _TASK
-        )
+        description = description or f"Hand a task to the {self.name} agent."
+        schema = FunctionTool(name or self.name, description, _TASK)
 
         def delegate(task: str) -> T_co:
             return self.run(task).answer
@@ -215,9 +214,8 @@ class Agent(Generic[T_co]):
         context: Any = None,
     ) -> Run[T_co]:
         """Drive a run until it is finished or suspended. The same id and input is the same run."""
-        return finish(
-            self._work(Opening.of(self.name, id, prompt, history, labels=labels), context)(Blocking())
-        )
+        new = Opening.of(self.name, id, prompt, history, labels=labels)
+        return finish(self._work(new, context)(Blocking()))
 
     async def arun(
         self,
@@ -229,9 +227,8 @@ class Agent(Generic[T_co]):
         context: Any = None,
     ) -> Run[T_co]:
         """`run`, for asyncio."""
-        return await self._work(Opening.of(self.name, id, prompt, history, labels=labels), context)(
-            awaiting()
-        )
+        new = Opening.of(self.name, id, prompt, history, labels=labels)
+        return await self._work(new, context)(awaiting())
 
     def stream(
         self,
@@ -467,11 +464,7 @@ def _check_options(given: dict[str, Any]) -> None:
     kinds |= dict.fromkeys(["policy", "check", "redact"], Callable)
     for option, kind in kinds.items():
         value = given.get(option)
-        if (
-            value is not None
-            and not isinstance(value, kind)
-            and not (kind is Compact and type(value) is bool)
-        ):
+        if not (value is None or isinstance(value, kind) or (kind is Compact and type(value) is bool)):
             raise ConfigurationError(f"{option} must be a {kind.__name__}, not a {type(value).__name__}.")
     for option in ("check", "redact"):
         given.pop(option, None)

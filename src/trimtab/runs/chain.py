@@ -51,8 +51,7 @@ def place(
     post: log.Posted,
     history: Sequence[Message] = (),
 ) -> str | Opening:
-    """Store a message in the open run and return that run's id, or else return the run that should begin with
-    it.
+    """Store a message in the open run and return its id, or else return the run that should begin with it.
 
     `history` was said outside the conversation, and goes before the message. Only a new run can take that.
     """
@@ -60,10 +59,8 @@ def place(
         run = Snapshot.of(Journal.read(store, info.id, info))
         if (known := run.state.message_ids.get(post.id)) is not None:
             if known[0] != post.digest:
-                why = (
-                    f"The conversation {conversation!r} already has another message with the id {post.id!r}."
-                )
-                raise RunConflictError(f"{why} Give each message an id of its own.", run_id=known[1])
+                why = f"The conversation {conversation!r} already has another message with the id {post.id!r}"
+                raise RunConflictError(f"{why}. Give each message an id of its own.", run_id=known[1])
             return known[1]
         if not _is_over(run):
             if history:
@@ -153,9 +150,8 @@ def _next_run(
     history: Sequence[Message] = (),
 ) -> Opening:
     number, after = (before.created.number + 1, before.events) if before else (1, 0)
-    new = Opening.of(
-        agent, log.run_of(conversation, number), [post.message for post in posts], history, labels=labels
-    )
+    messages = [post.message for post in posts]
+    new = Opening.of(agent, log.run_of(conversation, number), messages, history, labels=labels)
     ids = {post.id: post.digest for post in posts if post.digest is not None}
     created = replace(
         new.created, conversation=conversation, number=number, after=after, message_ids=ids, carried=carried
@@ -169,10 +165,8 @@ def _hand_over(run: Snapshot) -> None:
     """Begin the next run with the messages that this one has left unanswered."""
     if (before := _superseded(run)) is not None:
         created, posts = before.created, list(before.inbox)
-        submit(
-            run.store,
-            _next_run(created.conversation or "", created.agent, created.labels, before, posts, len(posts)),
-        )
+        new = _next_run(created.conversation or "", created.agent, created.labels, before, posts, len(posts))
+        submit(run.store, new)
         amend(run.store, run.id, lambda state: decisions.supersede(state, time.time(), handed_over=True))
 
 
@@ -182,9 +176,8 @@ def _deliver(store: Store, root: log.Created, run_id: str, call: CallState) -> N
     output = call.provided.output
     what = "failure" if output.is_error else "result"
     text = f"[Not from the user: the {what} of {call.tool}({call.arguments[:200]}), which was under way.]\n"
-    post = posted(
-        Message("user", (Text(text + output.content), *output.attachments)), f"{run_id}/{call.id}", "join"
-    )
+    message = Message("user", (Text(text + output.content), *output.attachments))
+    post = posted(message, f"{run_id}/{call.id}", "join")
     while isinstance(new := place(store, root.conversation, root.agent, None, post), Opening):
         if submit(store, new):
             return

@@ -21,7 +21,7 @@ from trimtab.runs.follow import Followed, Follower
 from trimtab.runs.identity import ID_LENGTH, Opening, check_id, checked_labels
 from trimtab.runs.journal import Snapshot
 from trimtab.runs.machine import log
-from trimtab.runs.machine.state import closing_notes, fold
+from trimtab.runs.machine.state import fold
 from trimtab.runs.run import Run
 from trimtab.runs.stores.protocol import RunInfo
 from trimtab.runs.streams import RunStream
@@ -79,19 +79,18 @@ class Conversation(Generic[T_co]):
     def runs(self) -> list[Run[T_co]]:
         """Its runs, oldest first."""
         # Each is folded by itself, since folding each on top of all before it would take quadratic time.
-        return [
-            Run._alone(self._store, id, log.decode(id, records), self._agent)
-            for id, records in self._logs(False)
-        ] + [self._load(info.id) for info in filter(None, [self._latest()])]
+        logs = self._logs()
+        earlier = [Snapshot.alone(self._store, id, log.decode(id, records)) for id, records in logs[:-1]]
+        return [Run(each, self._agent) for each in earlier] + [self._load(id) for id, _ in logs[-1:]]
 
     @property
     def messages(self) -> list[Message]:
         """The whole transcript, with the messages that have yet to be answered."""
         messages: list[Message] = []
         unanswered: list[Message] = []
-        for id, records in self._logs(True):
+        for id, records in self._logs():
             state = fold(log.decode(id, records), plain=True)
-            messages += state.view.messages + closing_notes(state, None if state.closed else id)
+            messages += state.transcript(None if state.closed else id)
             unanswered = [post.message for post in state.inbox]
         return messages + unanswered
 
@@ -113,9 +112,8 @@ class Conversation(Generic[T_co]):
         """Remove all its runs for good, and count them. It is a `RunBusyError` while one is being driven."""
         while self._latest() is not None:
             try:
-                return self._store.delete(
-                    [info.id for info in self._store.find(conversation=self.id)], thorough=True
-                )
+                ids = [info.id for info in self._store.find(conversation=self.id)]
+                return self._store.delete(ids, thorough=True)
             except RunConflictError:
                 time.sleep(0.01)  # A message has just begun another run.
         return 0
@@ -127,9 +125,9 @@ class Conversation(Generic[T_co]):
     def _latest(self) -> RunInfo | None:
         return chain.latest(self._store, self.id, self._agent.name, self._labels)
 
-    def _logs(self, with_last: bool) -> list[tuple[str, list[bytes]]]:
+    def _logs(self) -> list[tuple[str, list[bytes]]]:
         count = int(info.id.rpartition("#")[2]) if (info := self._latest()) else 0
-        ids = [log.run_of(self.id, number) for number in range(1, count + with_last)]
+        ids = [log.run_of(self.id, number) for number in range(1, count + 1)]
         logs = self._store.read_many(ids)
         return [(id, logs[id]) for id in ids if id in logs]
 
@@ -142,10 +140,8 @@ class Conversation(Generic[T_co]):
     def _posted(self, message: str | Message, id: str | None, context: Any, queue: bool) -> log.Posted:
         message = Message.user(message) if isinstance(message, str) else message
         if not isinstance(message, Message) or message.role != "user":
-            what = (
-                f"a {message.role} message" if isinstance(message, Message) else f"a {type(message).__name__}"
-            )
-            raise ConfigurationError(f"A conversation takes a string or a Message.user(...), not {what}.")
+            what = f"{message.role} message" if isinstance(message, Message) else type(message).__name__
+            raise ConfigurationError(f"A conversation takes a string or a Message.user(...), not a {what}.")
         if not any(type(part) is not Text or part.text.strip() for part in message.parts):
             raise ConfigurationError("The message is empty. Give it some text or an attachment.")
         if id is not None and not (isinstance(id, str) and id.isprintable() and 0 < len(id) <= 200):
@@ -168,11 +164,8 @@ class Conversation(Generic[T_co]):
         history: Sequence[Message] = (),
     ) -> Run[T_co]:
         agent, store, env = self._agent, self._store, replace(self._env, context=context)
-        post = (
-            await waiter.call(store, lambda: self._posted(message, id, context, queue))
-            if agent.hooks.redact
-            else self._posted(message, id, context, queue)
-        )
+        posted = partial(self._posted, message, id, context, queue)
+        post = await waiter.call(store, posted) if agent.hooks.redact else posted()  # That reads the labels.
         while isinstance(placed := await waiter.call(store, lambda: self._place(post, history)), Opening):
             try:
                 return Run(await drive(agent, placed, env, waiter), agent)

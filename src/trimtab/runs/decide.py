@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from trimtab.core.errors import ConfigurationError, RunBusyError, StaleDecisionE
 from trimtab.core.text import well_formed
 from trimtab.runs import chain
 from trimtab.runs.definition import Definition, context_of
-from trimtab.runs.journal import Journal, Snapshot, amend, cancel_subagents, lineage, read_log
+from trimtab.runs.journal import Journal, Snapshot, amend, amend_undriven, cancel_subagents, lineage, read_log
 from trimtab.runs.machine import calls, decisions, log
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.policy import Call
@@ -21,6 +22,8 @@ from trimtab.runs.machine.standing import Need
 from trimtab.runs.machine.state import State, finished_calls
 from trimtab.schema.jsontext import dump, parse
 from trimtab.schema.values import InvalidValue
+
+_SHOWN = attrgetter("attempts", "shown", "arguments")
 
 
 class Decision:
@@ -35,10 +38,10 @@ class Decision:
         shown: Snapshot | None = seen
         while "/" in self._id:
             head, _, rest = self._id.partition("/")
-            through = Journal.read(self._store, self._run_id).state.calls.get(head) or next(
-                (call for _, call in finished_calls(read_log(self._store, self._run_id)) if call.id == head),
-                None,
-            )
+            through = Journal.read(self._store, self._run_id).state.calls.get(head)
+            if through is None:  # The sub-agent has answered, and a value may come later, or come again.
+                done = finished_calls(read_log(self._store, self._run_id))
+                through = next((call for _, call in done if call.id == head), None)
             if through is None or through.child is None:
                 break
             self._run_id, self._id = through.child, rest
@@ -74,9 +77,8 @@ class Decision:
         except InvalidValue as error:
             raise TypeError(f"Cannot settle call {self._path!r} with this result: {error}") from None
         self._record_cut_off()
-        self._decide(
-            "uncertain", lambda state, call, now: decisions.settle(state, call, output, self._by, now)
-        )
+        by = self._by
+        self._decide("uncertain", lambda state, call, now: decisions.settle(state, call, output, by, now))
 
     def retry(self) -> None:
         self._record_cut_off()
@@ -122,18 +124,11 @@ class Decision:
 
     def _decide(self, need: Need, decide: Callable[[State, CallState, float], log.Event]) -> None:
         def checked(state: State) -> list[log.Event]:
-            call, seen = (
-                decisions.open_call(state, self._run_id, self._id, need, now := time.time()),
-                self._seen,
-            )
+            seen, now = self._seen, time.time()
+            call = decisions.open_call(state, self._run_id, self._id, need, now)
             self._check_same_run(state)
             # What someone saw of one attempt, or of one set of arguments, says nothing of the next.
-            was_asked = seen is not None and seen.phase in (need, "running")
-            if (
-                seen
-                and was_asked
-                and (seen.attempts, seen.shown, seen.arguments) != (call.attempts, call.shown, call.arguments)
-            ):
+            if seen and seen.phase in (need, "running") and _SHOWN(seen) != _SHOWN(call):
                 raise _changed(f"Call {self._path!r} of run {self._root.id!r}", self._root.id)
             return [decide(state, call, now)]
 
@@ -144,18 +139,11 @@ class Decision:
             raise _changed(f"Run {self._root.id!r}", self._root.id)
 
     def _record_cut_off(self) -> None:
-        """Mark calls that a dead driver left running as uncertain.
-
-        If the claim fails, that driver is alive.
-        """
+        """Mark calls that a dead driver left running as uncertain. If the claim fails, it is alive."""
         store, run_id = self._store, self._run_id
         if decisions.cut_off(Journal.read(store, run_id).state, 0):
             with suppress(RunBusyError):
-                epoch = store.claim(run_id)
-                try:
-                    amend(store, run_id, lambda state: decisions.cut_off(state, time.time()))
-                finally:
-                    store.release(run_id, epoch)
+                amend_undriven(store, run_id, lambda state: decisions.cut_off(state, time.time()))
 
 
 def cancel(seen: Snapshot, by: object) -> None:

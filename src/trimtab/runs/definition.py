@@ -108,14 +108,12 @@ class Definition(Struct):
         """A user's or a tool's message as it may be stored."""
         if self.hooks.redact is None or message.role not in ("user", "tool"):
             return message
-        parts = [
-            Text(self._redact(context, part.text))
-            if type(part) is Text
-            else replace(part, content=self._redact(context, part.content))
-            if type(part) is ToolResult
-            else part
-            for part in message.parts
-        ]
+        parts = list(message.parts)
+        for at, part in enumerate(parts):
+            if type(part) is Text:
+                parts[at] = Text(self._redact(context, part.text))
+            elif type(part) is ToolResult:
+                parts[at] = replace(part, content=self._redact(context, part.content))
         return replace(message, parts=tuple(parts))
 
     def redacted_output(self, context: Context, output: log.Output) -> log.Output:
@@ -157,19 +155,12 @@ class Definition(Struct):
             return f"Invalid arguments for {call.tool}: {error}"
 
     def check_open_calls(self, run_id: str, state: State) -> None:
-        """Refuse a run with a call that this agent could not carry on.
-
-        Any other change to an agent is fine.
-        """
+        """Refuse a run with a call that this agent could not carry on. Any other change to it is fine."""
         problems = []
         for call in state.calls.values():
             is_deferred = call.phase == "parked" and call.child is None
-            if (
-                is_deferred
-                or call.is_edited
-                or call.phase in ("done", "uncertain")
-                or (call.phase == "running" and call.effect == "default")
-            ):
+            is_in_doubt = call.phase == "uncertain" or (call.phase == "running" and call.effect == "default")
+            if is_deferred or is_in_doubt or call.is_edited or call.phase == "done":
                 continue  # It will not run again by itself.
             if isinstance(problem := self.decode(call), str):
                 problems.append(f"call {call.id}: {problem}")

@@ -29,6 +29,9 @@ class Restarted(Struct, frozen=True):
     reason: str
 
 
+ASKED_AGAIN = Restarted("the reply is being asked for again")
+
+
 class TurnFinished(Struct, frozen=True):
     """The model's reply is whole."""
 

@@ -10,12 +10,21 @@ import zlib
 from collections.abc import AsyncIterator, Iterator
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
-from trimtab.core.errors import ConfigurationError
+from trimtab.core.errors import ConfigurationError, UnknownRunError
 from trimtab.core.events import TextDelta
 from trimtab.core.process import off_loop
 from trimtab.runs.driver.sync import check_may_block
-from trimtab.runs.events import MessageReceived, Restarted, RunEvent, RunStarted, RunStopped, announce
+from trimtab.runs.events import (
+    ASKED_AGAIN,
+    MessageReceived,
+    Restarted,
+    RunEvent,
+    RunStarted,
+    RunStopped,
+    announce,
+)
 from trimtab.runs.journal import Snapshot
 from trimtab.runs.machine import log
 from trimtab.runs.machine.standing import summary
@@ -39,9 +48,11 @@ class _Cursor(Struct):
     shown: int = 0
     """The characters of the reply in progress that have been told, and below, their checksum."""
     checksum: int = 0
+    nonce: int = 0
+    """A checksum that tells the run from a later one of the same id. It is 0 until that is known."""
 
     def __str__(self) -> str:
-        return f"{self.run}.{self.event}.{self.part}.{self.shown}.{self.checksum}"
+        return ".".join(map(str, astuple(self)))
 
 
 class Follower:
@@ -53,10 +64,8 @@ class Follower:
         """Unless it `waits`, it ends once there is nothing more to come without word from outside."""
         self._store, self._id, self._is_conversation, self._waits = store, id, is_conversation, waits
         parts = [] if after is None else str(after).split(".")
-        if after is not None and not (len(parts) == 5 and all(p.isdecimal() and len(p) < 12 for p in parts)):
-            raise ConfigurationError(
-                f"{str(after)[:60]!r} is no cursor. Pass one that follow() gave, or None."
-            )
+        if parts and not (len(parts) in (5, 6) and all(p.isdecimal() and len(p) < 12 for p in parts)):
+            raise ConfigurationError(f"{str(after)[:60]!r} is no cursor. Pass one from follow(), or None.")
         self._place = _Cursor(*map(int, parts))
         self._state: State | None = None
         self._pieces: list[str] = []
@@ -89,15 +98,12 @@ class Follower:
         store, place = self._store, self._place
         run_id = log.run_of(self._id, place.run) if self._is_conversation else self._id
         info = store.info(run_id)
-        if info is None and (self._state is not None or not self._is_conversation):
+        if info is None and (self._state is not None or place.event or not self._is_conversation):
             raise unknown_run(run_id, store.location)
         size = self._state.events if self._state else 0
         if info is not None and info.events > size:
-            return [
-                told
-                for event in log.decode(run_id, store.read(run_id, size))
-                for told in self._take(run_id, event)
-            ]
+            events = log.decode(run_id, store.read(run_id, size))
+            return [told for event in events for told in self._take(run_id, event)]
         if (state := self._state) is None:
             return [] if self._waits else None
         if state.asking:
@@ -106,11 +112,7 @@ class Follower:
             if self._pieces and len(text := self._pieces[0]) > place.shown and state.events == place.event:
                 new, place.shown, place.checksum = text[place.shown :], len(text), _checksum(text)
                 return [(str(place), TextDelta(new))]
-        if (
-            state.closed
-            and self._is_conversation
-            and store.info(log.run_of(self._id, place.run + 1)) is not None
-        ):
+        if state.closed and self._is_conversation and store.info(log.run_of(self._id, place.run + 1)):
             if store.read(run_id, size):
                 return []
             self._place, self._state = _Cursor(place.run + 1), None
@@ -127,19 +129,20 @@ class Follower:
         told: list[RunEvent]
         if self._state is None:
             assert isinstance(event, log.Created)
+            if place.nonce not in (0, nonce := _checksum(event.nonce)):
+                why = f"That cursor is of an earlier run {run_id!r}, which has been deleted."
+                raise UnknownRunError(f"{why} Follow from the start, with after=None.", run_id=run_id)
             state = self._state = begin(event, plain=True)
+            place.nonce, message_id = nonce, next(iter(event.message_ids), None)
             fresh = event.messages[event.carried :] if event.conversation else event.messages[-1:]
-            told = [
-                RunStarted(run_id),
-                *[MessageReceived(each, next(iter(event.message_ids), None)) for each in fresh],
-            ]
+            told = [RunStarted(run_id), *[MessageReceived(each, message_id) for each in fresh]]
         else:
             state = self._state
             calls, was, said = state.calls, summary(state).phase, state.view.said
             apply(state, event)
             told = self._tell_reply(event)
             if state.view.said < said:  # A run that is opened again takes back its cut or invalid reply.
-                told.append(Restarted("the reply is being asked for again"))
+                told.append(ASKED_AGAIN)
             if isinstance(event, log.Posted):
                 told.append(MessageReceived(event.message, None if event.digest is None else event.id))
             elif (news := announce(event, calls)) is not None:
@@ -166,7 +169,7 @@ class Follower:
                 return [TextDelta(text[shown:])] if text[shown:] else []
             return [Restarted("the whole reply differs from its start"), TextDelta(text)]
         is_void = shown and isinstance(event, log.Replied | log.AttemptFailed | log.Dropped)
-        return [Restarted("the reply is being asked for again")] if is_void else []
+        return [ASKED_AGAIN] if is_void else []
 
 
 def _checksum(text: str) -> int:

@@ -16,7 +16,8 @@ from trimtab.core.messages import Message, Prompt, ToolResult, as_messages
 from trimtab.runs.definition import Definition, context_of
 from trimtab.runs.journal import amend
 from trimtab.runs.machine import decisions, log
-from trimtab.runs.machine.state import NOT_KNOWN, NOT_RUN, State
+from trimtab.runs.machine.phases import NOT_KNOWN, NOT_RUN
+from trimtab.runs.machine.state import State
 from trimtab.runs.stores.protocol import NewRun, RunInfo, Store
 
 ID_LENGTH = 500
@@ -53,11 +54,8 @@ class Opening(Struct, frozen=True):
         labels = checked_labels(labels) if labels is not None else {}
         digest = hashlib.sha256(log.encode((agent, messages))).hexdigest()[:32]
         created = log.Created(time.time(), log.FORMAT, agent, messages, os.urandom(16).hex(), parent, labels)
-        return cls(
-            NewRun(name, agent, digest, _title(messages), parent, labels, None, created.at),
-            created,
-            id is None,
-        )
+        run = NewRun(name, agent, digest, _title(messages), parent, labels, None, created.at)
+        return cls(run, created, id is None)
 
     def redacted(self, agent: Definition, context: Any) -> Opening:
         """With its messages as they may be stored. A conversation's have been redacted on their way in."""
@@ -65,11 +63,8 @@ class Opening(Struct, frozen=True):
             return self
         given = context_of(self.run.id, self.created.labels, context)
         messages = tuple([agent.redacted(given, message) for message in self.created.messages])
-        return replace(
-            self,
-            run=replace(self.run, title=_title(messages)),
-            created=replace(self.created, messages=messages),
-        )
+        run = replace(self.run, title=_title(messages))
+        return replace(self, run=run, created=replace(self.created, messages=messages))
 
     def as_submitted(self, *, in_bulk: bool = False) -> tuple[NewRun, list[bytes]]:
         """What `Store.submit` takes. Workers take runs that came `in_bulk` only when nothing else is due."""
@@ -102,11 +97,7 @@ class Opening(Struct, frozen=True):
             if store.info(earlier) is None:
                 is_safe = note.content == NOT_RUN
             else:
-                state = amend(
-                    store,
-                    earlier,
-                    lambda state: decisions.supersede(state, time.time()) if state.may_reopen else [],
-                )
+                state = amend(store, earlier, _close_for_good)
                 call = next((each for each in state.calls.values() if each.provider_id == note.call_id), None)
                 has_begun = call is None or (call.attempts and call.effect != "read_only")
                 is_safe = state.closed and call is not None and (note.content == NOT_KNOWN or not has_begun)
@@ -118,6 +109,10 @@ class Opening(Struct, frozen=True):
                     f"For a chat, use agent.conversation(id).",
                     run_id=earlier,
                 )
+
+
+def _close_for_good(state: State) -> list[log.Event]:
+    return decisions.supersede(state, time.time()) if state.may_reopen else []
 
 
 def _title(messages: Sequence[Message]) -> str:

@@ -18,7 +18,7 @@ from trimtab.core.response import Usage
 from trimtab.runs.machine import decisions, log
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.standing import Need, Standing, need_of, standing, summary
-from trimtab.runs.machine.state import State, admits, apply, begin, restore
+from trimtab.runs.machine.state import State, admits, apply, begin, fold, restore
 from trimtab.runs.stores.protocol import Commit, RunInfo, Store, unknown_run
 
 Decide = Callable[[State], Sequence[log.Event]]
@@ -74,7 +74,10 @@ class Journal:
     @classmethod
     def read(cls, store: Store, run_id: str, info: RunInfo | None = None) -> Journal:
         if (info := info or store.info(run_id)) is None:
-            raise unknown_run(run_id, store.location)
+            if store.info(first := log.run_of(run_id, 1)) is None:
+                raise unknown_run(run_id, store.location)
+            why = f"{run_id!r} is a conversation, not a run. Load one of its runs, such as {first!r}."
+            raise UnknownRunError(why, run_id=run_id)
         return cls(store, run_id, *_fold_stored(store, info))
 
     def add(self, events: Iterable[log.Event], *, if_possible: bool = False) -> None:
@@ -129,8 +132,7 @@ class Journal:
 def _fold_stored(store: Store, info: RunInfo) -> tuple[State, bytes]:
     """A run's state and its last event, from the latest point that needs nothing before it.
 
-    A conversation's run goes on from the state of the run before, so the search may lead back along its
-    chain.
+    A conversation's run goes on from the run before, so the search may lead back along its chain.
     """
     kept, chain = _kept.get((id(store), info.conversation or info.id)), [info]
     earlier: list[RunInfo] = []
@@ -208,6 +210,15 @@ def amend(store: Store, run_id: str, *deciders: Decide) -> State:
             return journal.state
 
 
+def amend_undriven(store: Store, run_id: str, decide: Decide) -> None:
+    """`amend`, with the run claimed meanwhile. Raises `RunBusyError` if it has a driver."""
+    epoch = store.claim(run_id)
+    try:
+        amend(store, run_id, decide)
+    finally:
+        store.release(run_id, epoch)
+
+
 def _wake_parents(store: Store, line: list[str]) -> None:
     for child, parent in pairwise(line):
         amend(store, parent, partial(decisions.subagent_ended, child=child, now=time.time()))
@@ -235,9 +246,8 @@ def cancel_subagents(store: Store, state: State) -> None:
     """End the sub-agents of a run that has ended. One that is not stored yet will see that for itself."""
     for child in subagents_of(state):
         with suppress(UnknownRunError):
-            cancel_subagents(
-                store, amend(store, child, lambda child: decisions.cancel(child, None, time.time()))
-            )
+            ended = amend(store, child, lambda child: decisions.cancel(child, None, time.time()))
+            cancel_subagents(store, ended)
 
 
 class Snapshot(Struct, frozen=True):
@@ -268,9 +278,13 @@ class Snapshot(Struct, frozen=True):
         info = store.info(run_id)
         journal = Journal.read(store, run_id, info)
         # A log that has grown since `info` was read had a driver then.
-        return cls.of(
-            journal, driven=info is None or info.status == "working" or journal.size > info.events, at=at
-        )
+        driven = info is None or info.status == "working" or journal.size > info.events
+        return cls.of(journal, driven=driven, at=at)
+
+    @classmethod
+    def alone(cls, store: Store, run_id: str, events: Sequence[log.Event]) -> Snapshot:
+        """A run with no driver, from its own log and nothing before it in its conversation."""
+        return cls.of(Journal(store, run_id, fold(events, plain=True)))
 
     def journal(self) -> Journal:
         """One that goes on from here, and leaves this snapshot as it is."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import msgspec
 from msgspec.structs import replace
@@ -24,7 +25,7 @@ from trimtab.runs.identity import Opening
 from trimtab.runs.journal import Journal, read_log
 from trimtab.runs.machine import calls, log, turns
 from trimtab.runs.machine.phases import result_message
-from trimtab.runs.machine.state import State, apply, begin, closing_notes, fold
+from trimtab.runs.machine.state import State, finished_calls, fold
 from trimtab.runs.stores.protocol import Store
 from trimtab.wire.batches import sendable
 
@@ -114,14 +115,11 @@ def fork(store: Store, run_id: str, turn: int, agent: str, id: str | None) -> Op
     events = read_log(store, run_id)
     # A run that stopped with a request still to send can be forked at that turn too.
     last = fold(events, plain=True)
-    size = _size_before(
-        run_id, events, turn, or_next=not last.calls and last.view.messages[-1].role != "assistant"
-    )
+    has_next = not last.calls and last.view.messages[-1].role != "assistant"
+    size = _size_before(run_id, events, turn, or_next=has_next)
     state = _state_after(store, events[:size])
-    messages: list[Message] = []
-    for each in [*reversed(list(_earlier(store, events[0]))), events[:size]]:
-        plain = fold(each, plain=True)
-        messages += plain.view.messages + (closing_notes(plain) if each[0] is not events[0] else [])
+    earlier = [fold(each, plain=True).transcript() for each in _earlier(store, events[0])]
+    messages = [*chain(*reversed(earlier)), *fold(events[:size], plain=True).view.messages]
     recorded: dict[str, tuple[log.Output, ...]] = {}
     # A call that was made more than once gets its results in order, beginning with those after the fork.
     for _, key, output in sorted(_results(store, events, agent), key=lambda found: found[0] < size):
@@ -146,16 +144,14 @@ def _results(
     """What the model read of each call, with the place in the log where it came. Sub-agents' calls too."""
     created = events[0]
     assert isinstance(created, log.Created)
-    state, keys = begin(created, plain=True), dict[str, str]()
-    for at, event in enumerate(events[1:], 1):
-        turn = state.calls
-        apply(state, event)
-        if type(event) is log.Replied:  # Before anyone edits their arguments.
-            keys = {id: calls.key_of(agent or created.agent, call) for id, call in state.calls.items()}
-        elif type(event) is log.Finished and event.how not in ("invalid", "withdrawn", "under_way"):
-            call = turn[event.call]
-            if call.child is not None and store.info(call.child) is not None:
-                yield from ((at, *found[1:]) for found in _results(store, read_log(store, call.child)))
-            result = result_message(call).parts[0]
-            assert isinstance(result, ToolResult)
-            yield at, keys[call.id], log.Output(result.content, result.is_error, result.attachments)
+    for at, call in finished_calls(events):
+        if call.result and call.result.how in ("invalid", "withdrawn", "under_way"):
+            continue
+        if call.child is not None and store.info(call.child) is not None:
+            yield from ((at, *found[1:]) for found in _results(store, read_log(store, call.child)))
+        result = result_message(call).parts[0]
+        assert isinstance(result, ToolResult)
+        key = calls.key_of(
+            agent or created.agent, call.tool, call.arguments if call.unedited is None else call.unedited
+        )
+        yield at, key, log.Output(result.content, result.is_error, result.attachments)

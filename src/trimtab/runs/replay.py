@@ -10,6 +10,7 @@ import asyncio
 import hashlib
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from functools import cache
 from itertools import zip_longest
 
 import msgspec
@@ -25,7 +26,6 @@ from trimtab.runs.driver.driver import awaiting, drive
 from trimtab.runs.driver.env import Env
 from trimtab.runs.journal import read_log
 from trimtab.runs.machine import calls, log
-from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.state import fold
 from trimtab.runs.map.money import Prices
 from trimtab.runs.stores.protocol import Store
@@ -63,9 +63,8 @@ def compare(
             old, new = (", ".join(shown for _, shown in each or ()) or "no call" for each in (was, now))
             difference = f"turn {turn}: {new}, in place of {old}"
             break
-    return Comparison(
-        before, after, difference, (before.outcome, before.answer) == (after.outcome, after.answer)
-    )
+    is_same_answer = (before.outcome, before.answer) == (after.outcome, after.answer)
+    return Comparison(before, after, difference, is_same_answer)
 
 
 def _turns(events: Sequence[log.Event]) -> list[list[tuple[str, str]]]:
@@ -73,7 +72,7 @@ def _turns(events: Sequence[log.Event]) -> list[list[tuple[str, str]]]:
     replies = [event.message for event in events if type(event) is log.Replied and not event.discarded]
     return [
         [
-            (calls.key_of("", CallState("", "", call.name, call.arguments)), f"{call.name}({call.arguments})")
+            (calls.key_of("", call.name, call.arguments), f"{call.name}({call.arguments})")
             for call in reply.tool_calls
         ]
         for reply in replies
@@ -102,12 +101,13 @@ def estimate(
 ) -> tuple[int, Decimal | None]:
     """How many runs are left to replay, and their cost if each takes the tokens that its original did."""
     left, costs = 0, []
+    prices = cache(lambda labels: Prices(agent, replace(env, labels=dict(labels))))
     for run_id in run_ids:
         begun = env.store.info(fork_id(name, agent, run_id))
         if begun is None or (begun.outcome in (None, "failed") and begun.status != "suspended"):
             created, *events = read_log(source, run_id)
             assert isinstance(created, log.Created)
-            model = Prices(agent, replace(env, labels=created.labels)).target.capabilities
+            model = prices(tuple(created.labels.items())).target.capabilities
             used = [event.usage for event in events if type(event) is log.Replied]
             costs += [price(Usage(each.input_tokens, each.output_tokens), model) for each in used]
             left += 1

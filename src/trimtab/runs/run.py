@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping
 from decimal import Decimal
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar, cast
@@ -20,12 +20,11 @@ from trimtab.runs.decide import Decision
 from trimtab.runs.definition import Definition
 from trimtab.runs.driver.sync import check_may_block
 from trimtab.runs.follow import Followed, Follower
-from trimtab.runs.journal import Journal, Snapshot, read_log
+from trimtab.runs.journal import Snapshot, read_log
 from trimtab.runs.machine import calls, log
 from trimtab.runs.machine.policy import Call
 from trimtab.runs.machine.standing import Need, Status
-from trimtab.runs.machine.state import State, closing_notes, fold
-from trimtab.runs.stores.protocol import Store
+from trimtab.runs.machine.state import State, fold
 from trimtab.schema.values import InvalidValue
 
 T_co = TypeVar("T_co", covariant=True)
@@ -58,19 +57,13 @@ class Run(Generic[T_co]):
         self.turns: int = state.turns
         self.dropped: int = state.dropped
         """Requests whose replies were never read. `usage` and `cost` hold an estimate for each."""
-        self.labels: Mapping[str, str] = (
-            MappingProxyType(state.created.labels) if state.created.labels else _NO_LABELS
-        )
+        labels = state.created.labels
+        self.labels: Mapping[str, str] = MappingProxyType(labels) if labels else _NO_LABELS
         self.conversation: str | None = state.created.conversation
         self.text: str = state.text
         """The last reply's text, kept also when it is no valid answer."""
         self.usage: Usage = snapshot.usage
         self.cost: Decimal | None = snapshot.standing.cost
-
-    @classmethod
-    def _alone(cls, store: Store, id: str, events: Sequence[log.Event], agent: Definition | None) -> Run[Any]:
-        """A run with no driver, from its own log and nothing before it."""
-        return cls(Snapshot.of(Journal(store, id, fold(events, plain=True))), agent)
 
     def __repr__(self) -> str:
         return f"Run(id={self.id!r}, status={self.status!r}, outcome={self.outcome!r})"
@@ -87,7 +80,7 @@ class Run(Generic[T_co]):
 
     @property
     def _seen(self) -> Snapshot:
-        return self._snapshot or Snapshot.of(Journal(self._store, self.id, fold(self.events, plain=True)))
+        return self._snapshot or Snapshot.alone(self._store, self.id, self.events)
 
     @property
     def events(self) -> list[log.Event]:
@@ -99,9 +92,7 @@ class Run(Generic[T_co]):
         """The whole transcript. A call that has no result is answered with a note that says so."""
         state = self._state
         state = state if state.view.is_transcript else fold(self.events, plain=True)
-        return state.view.messages + closing_notes(
-            state, self.id if state.may_reopen or not state.closed else None
-        )
+        return state.transcript(self.id if state.may_reopen or not state.closed else None)
 
     def request(self, turn: int) -> Plan:
         """The request of a turn, counted from 1, as it was sent. It needs no key and sends nothing.
@@ -145,11 +136,8 @@ class Run(Generic[T_co]):
         return self._calls("deferred")
 
     def _calls(self, need: Need) -> list[Call]:
-        return (
-            [calls.view(call, prefix) for prefix, _, call in self._snapshot.calls(need)]
-            if self._snapshot
-            else []
-        )
+        found = self._snapshot.calls(need) if self._snapshot else ()
+        return [calls.view(call, prefix) for prefix, _, call in found]
 
     @property
     def expires_at(self) -> float | None:

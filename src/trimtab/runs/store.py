@@ -113,11 +113,8 @@ class RunStore:
         by `parent`. `map` keeps one map's items, and `reason` those of one of its `failures`.
         `agent_has` is any part of an agent's name.
         """
-        for name, value, words in (
-            ("status", status, get_args(Status)),
-            ("outcome", outcome, get_args(Outcome)),
-        ):
-            if value is not None and value not in words:
+        for name, value, kind in (("status", status, Status), ("outcome", outcome, Outcome)):
+            if value is not None and value not in (words := get_args(kind)):
                 raise ConfigurationError(f"There is no {name} {value!r}. Use one of: {', '.join(words)}.")
         filters: Filters = {"agent": agent, "outcome": outcome, "prefix": prefix, "parent": parent}
         filters |= {
@@ -166,14 +163,12 @@ class RunStore:
 
     def cost(self, *, labels: Mapping[str, str] | None = None, agent: str | None = None) -> Decimal | None:
         """What these runs have cost in US dollars, with their sub-agents. None if any part is unknown."""
-        costs = [info.cost for info in self.list(labels=labels, agent=agent)]
-        return total(costs)
+        return total(info.cost for info in self.list(labels=labels, agent=agent))
 
     def export(self, ids: Iterable[str] | str | None = None) -> Iterator[str]:
         """One line of JSON for each run and each of its sub-agents' runs, with the whole log."""
-        for id in (
-            [info.id for info in self.list()] if ids is None else [ids] if isinstance(ids, str) else ids
-        ):
+        ids = [info.id for info in self.list()] if ids is None else ids
+        for id in [ids] if isinstance(ids, str) else ids:
             run = self.load(id)
             record = {
                 "format": EXPORT_FORMAT,
@@ -230,9 +225,8 @@ class RunStore:
     def prune(self, older_than: timedelta, *, agent: str | None = None) -> int:
         """Delete the runs that `prunable` lists, and count them. One that changes meanwhile is kept."""
         before = _ago(older_than)
-        return self.backend.delete(
-            [info.id for info in self.prunable(older_than, agent=agent)], before=before
-        )
+        ids = [info.id for info in self.prunable(older_than, agent=agent)]
+        return self.backend.delete(ids, before=before)
 
 
 def _ago(older_than: timedelta) -> float:
@@ -244,19 +238,14 @@ def _ago(older_than: timedelta) -> float:
 def current(store: Store, stored: Sequence[RunInfo]) -> list[RunInfo]:
     """Stored rows brought up to now, as loading each run would show it. No log is read."""
     standings = _standings(store, [info for info in stored if info.waits], time.time())
-    return [
-        replace(
-            info,
-            status=now.status,
-            waiting=sum(now.needs.values()),
-            tokens=now.tokens,
-            cost=now.cost,
-            due_at=now.due_at,
-        )
-        if (now := standings.get(info.id))
-        else info
-        for info in stored
-    ]
+    return [_as_it_stands(info, standings[info.id]) if info.waits else info for info in stored]
+
+
+def _as_it_stands(info: RunInfo, now: Standing) -> RunInfo:
+    waiting = sum(now.needs.values())
+    return replace(
+        info, status=now.status, waiting=waiting, tokens=now.tokens, cost=now.cost, due_at=now.due_at
+    )
 
 
 def _standings(store: Store, infos: Sequence[RunInfo], now: float) -> dict[str, Standing]:

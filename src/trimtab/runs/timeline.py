@@ -48,10 +48,8 @@ class CallStep(Struct, frozen=True):
     def is_decision(self) -> bool:
         """Whether a person, or another program, made it happen."""
         how = self.event.how if isinstance(self.event, log.Finished) else None
-        is_given = how in ("rejected", "settled", "provided") or isinstance(
-            self.event, log.Approved | log.Provided
-        )
-        return is_given or self.by is not None
+        is_given = isinstance(self.event, log.Approved | log.Provided)
+        return is_given or how in ("rejected", "settled", "provided") or self.by is not None
 
 
 class Entry(Struct):
@@ -80,9 +78,8 @@ class Entry(Struct):
 def timeline(events: Sequence[log.Event]) -> tuple[State, list[Entry]]:
     """The state that a log folds to, and its entries."""
     state = fold(events[:1], plain=True)
-    entries = [
-        Entry("message", events[0], each.role, "", each, each.parts) for each in state.created.messages
-    ]
+    created = state.created
+    entries = [Entry("message", created, each.role, "", each, each.parts) for each in created.messages]
     calls: dict[str, Entry] = {}
     setup: Entry | None = None
     names: list[str] = []
@@ -95,18 +92,8 @@ def timeline(events: Sequence[log.Event]) -> tuple[State, list[Entry]]:
         elif isinstance(event, log.Replied):
             opened = [call for call in state.calls.values() if call.id not in calls]
             parts = [part for part in event.message.parts if not (opened and isinstance(part, ToolCall))]
-            origin = event.message.origin
-            entries.append(
-                Entry(
-                    "reply",
-                    event,
-                    origin.model if origin else "model",
-                    "",
-                    event.message,
-                    parts,
-                    turn=state.turns,
-                )
-            )
+            model = event.message.origin.model if event.message.origin else "model"
+            entries.append(Entry("reply", event, model, "", event.message, parts, turn=state.turns))
             if setup is not None:
                 setup.turn = setup.turn or state.turns
             for call in opened:
@@ -132,12 +119,8 @@ def _entry(event: log.Event) -> Entry | None:
         case log.Corrected():
             return Entry("correction", event, "correction", event.message.text)
         case log.Dropped() if event.usage is not None:
-            return Entry(
-                "failure",
-                event,
-                "model call dropped",
-                "Its reply was never read, so its cost is an estimate.",
-            )
+            why = "Its reply was never read, so its cost is an estimate."
+            return Entry("failure", event, "model call dropped", why)
         case log.Batched(is_uncertain=True):
             return Entry("failure", event, "batch not found", "It may have been paid for.")
         case log.Batched() if event.id is not None:
@@ -202,9 +185,8 @@ def call_status(call: CallState, closed: bool, driven: bool, now: float) -> str:
         how = call.result.how
         if call.result.is_error and how == "settled":
             return "settled as failed"
-        return (
-            "failed" if call.result.is_error and how in ("returned", "late", "provided", "recorded") else how
-        )
+        is_given = how in ("returned", "late", "provided", "recorded")
+        return "failed" if call.result.is_error and is_given else how
     if need := need_of(call.wait, closed, now, driven):
         return need
     if closed or (call.phase == "running" and not driven):

@@ -21,7 +21,7 @@ from trimtab.core.process import off_loop, run_until, warn
 from trimtab.runs.agent import Agent, by_name, parts
 from trimtab.runs.driver.driver import awaiting, drive
 from trimtab.runs.driver.sync import WORKERS_THREADS
-from trimtab.runs.journal import Snapshot, amend
+from trimtab.runs.journal import Snapshot, amend_undriven
 from trimtab.runs.machine import turns
 from trimtab.runs.stores.protocol import RunInfo, Store
 
@@ -91,15 +91,11 @@ class Worker:
 
     def __enter__(self) -> Self:
         self._renew()
-        self._thread = threading.Thread(
-            target=run_to_end, args=(self._serve,), name="trimtab-worker", daemon=True
-        )
+        self._thread = threading.Thread(None, run_to_end, "trimtab-worker", (self._serve,), daemon=True)
         self._thread.start()
         # Python's own answer to SIGTERM would skip `__exit__`, and leave running tools uncertain.
-        is_unhandled = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-        self._signals = on_signals(
-            [signal.SIGTERM] if is_unhandled else [], lambda: sys.exit(128 + signal.SIGTERM)
-        )
+        unhandled = [signal.SIGTERM] if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else []
+        self._signals = on_signals(unhandled, lambda: sys.exit(128 + signal.SIGTERM))
         self._signals.__enter__()
         return self
 
@@ -149,13 +145,9 @@ class Worker:
     def _found(self, found: list[RunInfo], has_more: bool) -> None:
         now, self._has_more = time.monotonic(), has_more
         self._held = {id: hold for id, hold in self._held.items() if hold[0] + _LONGEST_HOLD > now}
+        ready = [info for info in found if self._held.get(info.id, (0, 0))[0] <= now]
         for name, tasks in self._tasks.items():
-            ready = [
-                i
-                for i in found
-                if i.agent == name and i.id not in tasks and self._held.get(i.id, (0, 0))[0] <= now
-            ]
-            self._queues[name] = deque(ready)
+            self._queues[name] = deque(info for info in ready if info.agent == name and info.id not in tasks)
             self._fill(name)
 
     def _fill(self, name: str) -> None:
@@ -183,10 +175,8 @@ class Worker:
         except (Exception, SystemExit) as error:
             seconds = min(2 * self._held.get(info.id, (0, 0.5))[1], _LONGEST_HOLD)
             self._held[info.id] = time.monotonic() + seconds, seconds
-            is_ours = isinstance(error, TrimtabError)
-            self.problems[info.id] = (
-                str(error) if is_ours else f"It raised {type(error).__name__}. See the worker's log."
-            )
+            why = f"It raised {type(error).__name__}. See the worker's log."
+            self.problems[info.id] = str(error) if isinstance(error, TrimtabError) else why
             warn("Run %r cannot be driven, and will be tried again in %g s.", info.id, seconds, error=error)
         finally:
             del self._tasks[info.agent][info.id]
@@ -212,21 +202,14 @@ async def take_up(
 def _give_up(store: Store, info: RunInfo) -> None:
     why = f"Its process died {info.strikes} times in a row while driving it, so it may be the cause."
     why += " Resume it to try again."
-    epoch = store.claim(info.id)
-    try:
-        amend(store, info.id, lambda state: [] if state.end else turns.broke(why, time.time()))
-    finally:
-        store.release(info.id, epoch)
+    amend_undriven(store, info.id, lambda state: [] if state.end else turns.broke(why, time.time()))
 
 
 def served(agents: Agent[Any] | Iterable[Agent[Any]], concurrency: int) -> dict[str, Agent[Any]]:
     """A worker's agents by name, once its arguments have been checked."""
     listed = list(agents) if isinstance(agents, Iterable) and not isinstance(agents, str) else [agents]
-    if (
-        not listed
-        or not all(isinstance(each, Agent) for each in listed)
-        or len(by_name(listed)) < len(listed)
-    ):
+    are_agents = listed and all(isinstance(each, Agent) for each in listed)
+    if not are_agents or len(by_name(listed)) < len(listed):
         raise ConfigurationError(f"A worker needs one or more agents with distinct names, and got {listed}.")
     if type(concurrency) is not int or concurrency < 1:
         raise ConfigurationError(f"concurrency must be at least 1, not {concurrency!r}.")

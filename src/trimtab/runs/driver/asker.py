@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from trimtab.client.call import Attempt, ModelCall
 from trimtab.client.retry import Again
-from trimtab.client.setup import Setup
+from trimtab.client.setup import Setup, Target
 from trimtab.core.events import StreamEvent, TextDelta
 from trimtab.core.messages import Dialect
 from trimtab.core.model_errors import ContextOverflowError, ModelError
@@ -26,7 +26,7 @@ from trimtab.runs.driver.env import Env
 from trimtab.runs.driver.gathering import batches_of
 from trimtab.runs.driver.subagents import Family
 from trimtab.runs.driver.sync import Waiter
-from trimtab.runs.events import Restarted
+from trimtab.runs.events import ASKED_AGAIN, Restarted
 from trimtab.runs.journal import Journal
 from trimtab.runs.machine import calls, compaction, log, turns
 from trimtab.runs.machine.compaction import READER_TOOL, Summarise
@@ -43,28 +43,19 @@ def with_setup(call: ModelCall, setup: Setup, **changes: object) -> ModelCall:
 
 def own_rows(call: ModelCall) -> tuple[tuple[str, Dialect, msgspec.Raw], ...]:
     """Of each provider that the user defined or changed, what decides a request's body."""
-    rows = [
-        lm.provider for lm, _ in call.routes if lm.provider.factory is None and lm.provider.variant is None
-    ]
-    return tuple(
-        [
-            (row.name, row.dialect, msgspec.Raw(log.encode(row.quirks)))
-            for row in rows
-            if (usual := PROVIDERS.get(row.name)) is None
-            or (usual.dialect, usual.quirks) != (row.dialect, row.quirks)
-        ]
-    )
+    rows = []
+    for row in [lm.provider for lm, _ in call.routes]:
+        usual = PROVIDERS.get(row.name)
+        is_usual = usual and (usual.dialect, usual.quirks) == (row.dialect, row.quirks)
+        if not is_usual and row.factory is None and row.variant is None:
+            rows.append((row.name, row.dialect, msgspec.Raw(log.encode(row.quirks))))
+    return tuple(rows)
 
 
 def turn_attempt(call: ModelCall, state: State, stream: bool, last: Attempt | None = None) -> Attempt:
-    """The request for a run's next reply.
-
-    `call` has the logged set-up, and the reader if the view offers it.
-    """
-    # Forced to call a tool on every turn, a model could only repeat itself.
-    return call.attempt(
-        state.view.messages[:], state.retry, stream=stream, unforced=state.has_called, last=last
-    )
+    """The request for a run's next reply. `call` has the logged set-up, and any reader that is offered."""
+    unforced = state.has_called  # Forced to call a tool on every turn, a model could only repeat itself.
+    return call.attempt(state.view.messages[:], state.retry, stream=stream, unforced=unforced, last=last)
 
 
 def with_reader(call: ModelCall) -> ModelCall:
@@ -117,11 +108,15 @@ class Asker:
             journal.add(turns.asking(self._stream and edit is None, now))
 
     def _next_edit(self, ceiling: int | None, now: float) -> log.SetAside | Summarise | None:
-        state, targets = self._journal.state, self._call.setup.targets
-        compact, target = self._agent.compact, targets[min(state.retry.target, len(targets) - 1)]
-        if compact is None or (limit := compaction.limit_for(compact, target, ceiling)) is None:
+        compact, view = self._agent.compact, self._journal.state.view
+        if compact is None or (limit := compaction.limit_for(compact, self._target(), ceiling)) is None:
             return None
-        return compaction.next_edit(state.view, limit, compact.at is None, self._overhead, now)
+        return compaction.next_edit(view, limit, compact.at is None, self._overhead, now)
+
+    def _target(self) -> Target:
+        """The model that is to be asked next. A run may have been resumed with fewer."""
+        targets = self._call.setup.targets
+        return targets[min(self._journal.state.retry.target, len(targets) - 1)]
 
     def enlist(self, now: float) -> bool:
         """Put the announced request in a batch. False if it is to be sent now, as a summary's always is."""
@@ -160,9 +155,8 @@ class Asker:
             return True
         attempt.turn = journal.run_id, journal.state.turns + 1
         self._deadline = self._deadline or began + attempt.call_seconds
-        attempt.begin(
-            min(self._deadline - began, self._family.seconds_left(self._now())), waiter.loop is not None, span
-        )
+        seconds = min(self._deadline - began, self._family.seconds_left(self._now()))
+        attempt.begin(seconds, waiter.loop is not None, span)
         live = LiveText(journal.store, journal.run_id, journal.state.asking) if attempt.stream else None
         self._deltas, self._is_sent = live.deltas if live else [], True
         try:
@@ -175,9 +169,7 @@ class Asker:
         self._is_sent = False
         if isinstance(self._record(attempt, began), Again) and shown:
             is_failure = isinstance(attempt.result, ModelError)
-            await waiter.emit(
-                Restarted(str(attempt.result) if is_failure else "the reply is being asked for again")
-            )
+            await waiter.emit(Restarted(str(attempt.result)) if is_failure else ASKED_AGAIN)
         return True
 
     def _note(self, events: Sequence[StreamEvent]) -> None:
@@ -195,11 +187,7 @@ class Asker:
         return self._last
 
     def _record(self, attempt: Attempt, began: float) -> turns.Judgement | None:
-        journal, result, pace = (
-            self._journal,
-            attempt.result,
-            None if self._journal.state.batch else self._env.pace,
-        )
+        journal, result, pace = self._journal, attempt.result, self._env.pace
         assert result is not None and self._deadline is not None
         now, ended, state = self._now(), time.monotonic(), journal.state
         deadline, self._deadline = self._deadline, None
@@ -209,10 +197,9 @@ class Asker:
             return None
         # Only the user's own timeout also counts the waits between attempts.
         counts_waits = attempt.call.timeout is not None or deadline <= ended
+        remaining = deadline - ended if counts_waits else 1e9
         try:
-            step = attempt.call.judge(
-                attempt, self._patience, remaining=deadline - ended if counts_waits else 1e9
-            )
+            step = attempt.call.judge(attempt, self._patience, remaining=remaining)
         except Exception as error:
             assert isinstance(result, Response)  # Only a reply is put to the answer's type.
             warn("A validator of the answer's type raised in run %r", journal.run_id, error=error)
@@ -224,7 +211,7 @@ class Asker:
         if isinstance(step, Again) and step.retry.rounds == state.retry.rounds:
             self._deadline = deadline + (0 if counts_waits else step.delay)
         if isinstance(result, ModelError):
-            if pace is not None and result.kind == "rate_limited":
+            if pace is not None and not state.batch and result.kind == "rate_limited":
                 pace.after_429(self.paced_at, ended, result, step)
             first, *rest = turns.after_failure(state, result, step, self._ceiling(step), now)
         else:
@@ -233,9 +220,8 @@ class Asker:
         journal.add([first])
         self._family.children.clear()
         if rest:  # A message that has come meanwhile overtakes an answer.
-            journal.add(
-                [turns.within_budget(rest[0], self._family.over_budget(now))], if_possible=state.has_news
-            )
+            sequel = turns.within_budget(rest[0], self._family.over_budget(now))
+            journal.add([sequel], if_possible=state.has_news)
         return step
 
     def _ceiling(self, step: turns.Judgement) -> int | None:
@@ -248,16 +234,13 @@ class Asker:
         return ceiling if ceiling > 100 and self._next_edit(ceiling, 0) is not None else None
 
     def drop(self, now: float, *, by_crash: bool = False) -> None:
-        """Record that the announced request will get no reply.
-
-        One that was sent is counted, by an estimate.
-        """
-        state, targets = self._journal.state, self._call.setup.targets
+        """Record that the announced request will get no reply. One that was sent counts, by an estimate."""
+        state = self._journal.state
         if not state.asking or state.batch:
             return
         usage = cost = None
         if self._is_sent or by_crash:
             usage = Usage(state.view.tokens(self._overhead), sum(map(len, self._deltas)) // 3, 0, 0, 0)
-            cost = price(usage, targets[min(state.retry.target, len(targets) - 1)].capabilities)
+            cost = price(usage, self._target().capabilities)
         self._is_sent = False
         self._journal.add(turns.dropped(usage, cost, now))

@@ -97,10 +97,7 @@ async def drive_when_free(
 
 
 class Driver:
-    """Drives one run, from its claim to its release.
-
-    It decides nothing: it asks the machine, and reports back.
-    """
+    """Drives one run, from its claim to its release. It decides nothing: it asks the machine."""
 
     def __init__(self, agent: Definition, journal: Journal, env: Env, waiter: Waiter) -> None:
         self._agent = agent
@@ -182,9 +179,8 @@ class Driver:
         """Set a stored run up, and account for what its last driver left unfinished."""
         journal, store = self._journal, self._journal.store
         if self._env.make_context is not None:
-            self._env = replace(
-                self._env, context=await self._env.make_context(journal.run_id), make_context=None
-            )
+            context = await self._env.make_context(journal.run_id)
+            self._env = replace(self._env, context=context, make_context=None)
         journal.add(await self._set_up(switched_to, is_resumed=True))
         if self._asker is None:
             return
@@ -193,9 +189,8 @@ class Driver:
             self._asker.drop(self._now(), by_crash=True)
             await self._waiter.call(store, lambda: store.drop_drafts(journal.run_id))
         self._turn = dict(state.calls)
-        journal.add(
-            calls.after_crash(state, {n: t.effect for n, t in agent.tools.items()}, agent.limits, self._now())
-        )
+        declared = {name: tool.effect for name, tool in agent.tools.items()}
+        journal.add(calls.after_crash(state, declared, agent.limits, self._now()))
         if state.batch:
             self._asker.collect()
             self._runner.check_new_calls(self._now())
@@ -211,14 +206,10 @@ class Driver:
         try:
             if agent.is_dynamic:
                 context = context_of(journal.run_id, state.created.labels, env.context)
-                agent = await agent.bound(
-                    context, turns.own_setup(state), lambda value: awaited(waiter, value)
-                )
+                agent = await agent.bound(context, turns.own_setup(state), partial(awaited, waiter))
         except HookError as error:
-            return [
-                *(turns.on_resume(state, self._now()) if is_resumed else ()),
-                *turns.broke(str(error), self._now()),
-            ]
+            now = self._now()
+            return (turns.on_resume(state, now) if is_resumed else []) + turns.broke(str(error), now)
         client = self._client = env.client_for(agent)
         call = await agent.prepare(client, switched_to or agent.models, waiter.loop is not None)
         self._runner.set_up(agent, env.context)
@@ -228,19 +219,15 @@ class Driver:
                 restored = preparer_of(client).restore(setup, agent.answer)
                 call = restored.given(setup.system, call.timeout, call.headers)
             journal.add(turns.on_resume(state, self._now()))
-        redacts = agent.hooks.redact is not None
-        config = turns.configured(
-            agent.models, switched_to, call.setup, agent.limits, agent.compact, redacts, self._now()
-        )
-        journal.add(turns.on_setup(state, replace(config, rows=own_rows(call))))
+        rules = agent.limits, agent.compact, agent.hooks.redact is not None
+        config = turns.configured(agent.models, switched_to, call.setup, *rules, own_rows(call), self._now())
+        journal.add(turns.on_setup(state, config))
         self._asker = Asker(agent, call, journal, env, self._family, waiter, self._now)
         return []
 
     def _next_step(self, now: float) -> Step:
-        family = self._family
-        return next_step(
-            self._journal.state, self._agent.limits, family.over_budget(now), family.draining, now
-        )
+        spent, draining = self._family.over_budget(now), self._family.draining()
+        return next_step(self._journal.state, self._agent.limits, spent, draining, now)
 
     async def _drive(self) -> Snapshot:
         journal, runner, waiter = self._journal, self._runner, self._waiter
@@ -310,7 +297,7 @@ class Driver:
                 await self._runner.wait(delay)
             return
         asker.announce(now)
-        if asker.enlist(now) or not await self._save() or self._family.draining:
+        if asker.enlist(now) or not await self._save() or self._family.draining():
             return
         self._set_busy(False)
         is_answered = await asker.ask(self._span)
@@ -362,7 +349,7 @@ class Driver:
     async def _wake_subagents(self) -> bool:
         """Queue again each parked call whose sub-agent can go on. False if there is none."""
         journal, state = self._journal, self._journal.state
-        if not state.by_phase["parked"] or state.end is not None or self._family.draining:
+        if not state.by_phase["parked"] or state.end is not None or self._family.draining():
             return False
         now = self._now()
 

@@ -47,5 +47,5 @@ class Env(Struct, frozen=True):
     @property
     def stopped(self) -> bool:
         if self.parent is not None:
-            return self.parent.gone or self.parent.draining
+            return self.parent.gone or self.parent.draining()
         return self.stop is not None and self.stop.is_set()

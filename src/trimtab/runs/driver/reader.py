@@ -5,44 +5,25 @@ from trimtab.core.messages import ToolResult
 from trimtab.runs.journal import Journal, read_log
 from trimtab.runs.machine import compaction, log
 from trimtab.runs.machine.phases import effect_line
-from trimtab.runs.machine.state import State, apply, begin, closing_notes
-from trimtab.runs.stores.protocol import Store
+from trimtab.runs.machine.state import finished_calls, fold
 from trimtab.runs.tools import ToolSpec, spec_of, tool
 
 
 def reader(journal: Journal) -> ToolSpec:
     """For one run, and the runs before it in its conversation."""
     store, created, config = journal.store, journal.state.created, journal.state.config
-    earlier = [log.run_of(created.conversation, number) for number in range(1, created.number)]
+    run_ids = [*(log.run_of(created.conversation, n) for n in range(1, created.number)), journal.run_id]
 
     def read(id: str, offset: int = 0, find: str | None = None) -> object:
-        effects: list[str] = []
-        number = int(id[1:]) if id[:1] == "m" and id[1:].isdecimal() and len(id) < 20 else -1
-        limit = config.result_bytes if config else 32_000
-        for run_id in (*earlier, journal.run_id):
-            state = _replay(store, run_id, effects)
-            messages = state.view.messages + closing_notes(state)
-            if 0 <= number < len(messages) and isinstance(result := messages[number].parts[0], ToolResult):
+        logs, limit = (read_log(store, each) for each in run_ids), config.result_bytes if config else 32_000
+        if id == "effects":
+            lines = [effect_line(call) for events in logs for _, call in finished_calls(events)]
+            return compaction.page("\n".join(filter(None, lines)), offset, find, limit)
+        said = (message for events in logs for message in fold(events, plain=True).transcript())
+        for number, message in enumerate(said):
+            if id == f"m{number}" and isinstance(result := message.parts[0], ToolResult):
                 page = compaction.page(result.content, offset, find, limit)
                 return [page, *result.attachments] if result.attachments else page
-            number -= len(messages)
-        if id != "effects":
-            raise ToolError(
-                f"There is no result with the id {id!r}. Use the id from its note, such as 'm12'."
-            )
-        return compaction.page("\n".join(effects), offset, find, limit)
+        raise ToolError(f"There is no result with the id {id!r}. Use the id from its note, such as 'm12'.")
 
     return spec_of(tool(read, schema=compaction.READER_TOOL, read_only=True))
-
-
-def _replay(store: Store, run_id: str, effects: list[str]) -> State:
-    """The run with its whole transcript. A line for each of its effects is added to `effects`."""
-    created, *rest = read_log(store, run_id)
-    assert isinstance(created, log.Created)
-    state = begin(created, plain=True)
-    for event in rest:
-        calls = state.calls
-        apply(state, event)
-        if isinstance(event, log.Finished) and (line := effect_line(calls[event.call])):
-            effects.append(line)
-    return state

@@ -16,7 +16,6 @@ from trimtab.core.context import Context
 from trimtab.core.errors import ToolError, TrimtabError
 from trimtab.core.process import warn
 from trimtab.runs.definition import Definition
-from trimtab.runs.driver import subagents
 from trimtab.runs.driver.jobs import Job
 from trimtab.runs.driver.reader import reader
 from trimtab.runs.driver.subagents import Family
@@ -80,9 +79,8 @@ class Runner:
             values = self.agent.decode(call)
         except Exception as error:
             warn("A validator of the arguments of %s raised", call.tool, error=error)
-            self._journal.add(
-                calls.fault(calls.raised(f"A validator of the arguments of {call.tool}", error), now)
-            )
+            what = f"A validator of the arguments of {call.tool}"
+            self._journal.add(calls.fault(calls.raised(what, error), now))
             return None
         if not isinstance(values, str):
             return values
@@ -101,23 +99,16 @@ class Runner:
         tool, values = agent.tools[call.tool], given
         ruling: Allow | Ask | Deny = _ALLOW
         # A sub-agent that has begun answers to its own policy from then on.
-        if (
-            call.child is None
-            and call.tool != READER
-            and (agent.policy or tool.needs_approval or call.approved)
-        ):
+        has_rules = agent.policy or tool.needs_approval or call.approved
+        if has_rules and call.child is None and call.tool != READER:
             try:
                 # What is ruled on is what runs, even where a default comes from a factory.
                 values = {**tool.derivation.defaults, **given}
                 ruling = await self._rule(call, tool, given, dict(values))
             except Exception as error:
                 warn("The policy or approval predicate for %s raised", call.tool, error=error)
-                why = f"as its policy or approval predicate raised {type(error).__name__}"
-                return journal.add(
-                    calls.fault(
-                        f"{call.tool} was not run, {why}. The 'trimtab' logger has the traceback.", now
-                    )
-                )
+                what = f"{call.tool} was not run, as its policy or approval predicate"
+                return journal.add(calls.fault(calls.raised(what, error), now))
             now = self._now()
         if journal.state.created.fork and not isinstance(ruling, Deny) and call.tool != READER:
             if recalled := calls.recall(journal.state, call, now):
@@ -125,9 +116,8 @@ class Runner:
             if ruling is not _CHANGED and tool.effect != "read_only" and not call.approved:
                 ruling = _IN_A_FORK
         if isinstance(ruling, Ask):
-            return journal.add(
-                calls.ask_approval(call, ruling, tool.derivation.shown(given), agent.limits, now)
-            )
+            shown = tool.derivation.shown(given)
+            return journal.add(calls.ask_approval(call, ruling, shown, agent.limits, now))
         if isinstance(ruling, Allow):
             self._admitted[call.id] = values
         journal.add(calls.after_ruling(journal.run_id, journal.state, call, ruling, tool.effect, now))
@@ -137,9 +127,8 @@ class Runner:
     ) -> Allow | Ask | Deny:
         ruling: object = _ALLOW
         if (policy := self.agent.policy) is not None:
-            ruling = await awaited(
-                self._waiter, policy(self._context, Call(call.id, call.tool, values, attempts=call.attempts))
-            )
+            asked = Call(call.id, call.tool, values, attempts=call.attempts)
+            ruling = await awaited(self._waiter, policy(self._context, asked))
             ruling = ruling() if ruling is Allow or ruling is Ask else ruling
         if not isinstance(ruling, Allow | Ask | Deny):
             raise TypeError(f"A policy must return Allow, Deny(reason) or Ask, not {ruling!r}.")
@@ -149,12 +138,8 @@ class Runner:
                 again = tool.derivation.shown(tool.derivation.decode(call.arguments))
                 return _CHANGED if calls.differs_from_approved(call, shown, again) else _ALLOW
             return _ALLOW
-        if (
-            isinstance(ruling, Allow)
-            and tool.needs_approval
-            and await awaited(self._waiter, tool.needs_approval(values))
-        ):
-            return Ask()
+        if isinstance(ruling, Allow) and tool.needs_approval:
+            return Ask() if await awaited(self._waiter, tool.needs_approval(values)) else ruling
         return ruling
 
     def after_save(self, span: spans.Span | None, delegate: Delegate) -> None:
@@ -184,10 +169,8 @@ class Runner:
 
     def _context_of(self, call: CallState) -> Context:
         created = self._journal.state.created
-        labels = MappingProxyType(created.labels)
-        return Context(
-            self._journal.run_id, call.id, f"{created.nonce}-{call.id}", call.attempts, self._context, labels
-        )
+        key, labels = f"{created.nonce}-{call.id}", MappingProxyType(created.labels)
+        return Context(self._journal.run_id, call.id, key, call.attempts, self._context, labels)
 
     async def wait(self, seconds: float) -> bool:
         """Record the jobs that end or time out. False if none did within `seconds`, or a poll's time."""
@@ -207,8 +190,7 @@ class Runner:
             if not job.done and not job.expire() and (call := self._take(job)):
                 self._timed_out = [job, *(earlier for earlier in self._timed_out if not earlier.done)]
                 self._given_up.append((job, call))
-                token = self._journal.store.process_token()
-                events = self._faulted(call, f"it timed out after {job.timeout:g} s", token, self._now())
+                events = self._faulted(call, f"it timed out after {job.timeout:g} s", True, self._now())
                 self._journal.add(events, if_possible=True)
         return ended is not None or bool(late)
 
@@ -224,32 +206,23 @@ class Runner:
             return self._returned(job, call, how, now)
         if not job.timed_out and isinstance(job.error, Exception | SystemExit):
             warn("Tool %s of run %r raised", call.tool, self._journal.run_id, error=job.error)
-        reason = (
-            f"timed out after {job.timeout:g} s" if job.timed_out else f"raised {type(job.error).__name__}"
-        )
+        why = f"timed out after {job.timeout:g} s" if job.timed_out else f"raised {type(job.error).__name__}"
         lives = any(earlier.call_id == call.id and not earlier.done for earlier in self._timed_out)
-        return self._faulted(
-            call, f"it {reason}", self._journal.store.process_token() if lives else None, now
-        )
+        return self._faulted(call, f"it {why}", lives, now)
 
     def _returned(self, job: Job, call: CallState, how: log.How, now: float) -> list[log.Event]:
         state, value = self._journal.state, job.value
 
         def output(value: object) -> log.Output:
-            made = calls.output_of(value)
-            return (
-                self.agent.redacted_output(self._context_of(call), made) if self.agent.hooks.redact else made
-            )
+            made, agent = calls.output_of(value), self.agent
+            return agent.redacted_output(self._context_of(call), made) if agent.hooks.redact else made
 
         try:
             if call.child is not None:
-                return subagents.after_job(
-                    state, call, job, self._family.over_budget(now) is not None, output, now
-                )
+                return self._family.after_job(call, job, output, now)
             if isinstance(value, Defer):
-                return calls.after_defer(
-                    state, call, value, None if value.default is UNSET else output(value.default), now
-                )
+                default = None if value.default is UNSET else output(value.default)
+                return calls.after_defer(state, call, value, default, now)
             return calls.after_return(state, call, output(value), how, now)
         except InvalidValue:
             why = f"returned a {type(value).__name__} that cannot be written as JSON"
@@ -258,19 +231,14 @@ class Runner:
             warn("The redact= function raised on a result of %s", call.tool, error=error)
             if call.child is not None:
                 return calls.subagent_broke(call, calls.raised("answered, but redact=", error), now)
-            return calls.result_lost(
-                call,
-                f"redact= raised {type(error).__name__}",
-                "The 'trimtab' logger has the traceback.",
-                how,
-                now,
-            )
+            why = f"redact= raised {type(error).__name__}"
+            return calls.result_lost(call, why, "The 'trimtab' logger has the traceback.", how, now)
 
-    def _faulted(self, call: CallState, reason: str, running_in: str | None, now: float) -> list[log.Event]:
-        agent = self.agent
-        return calls.after_fault(
-            self._journal.state, call, agent.tools[call.tool].effect, agent.limits, reason, running_in, now
-        )
+    def _faulted(self, call: CallState, reason: str, lives: bool, now: float) -> list[log.Event]:
+        """`lives` if an attempt of the call is still running in this process."""
+        journal, declared = self._journal, self.agent.tools[call.tool].effect
+        running_in = journal.store.process_token() if lives else None
+        return calls.after_fault(journal.state, call, declared, self.agent.limits, reason, running_in, now)
 
     def leave(self, reason: str) -> None:
         """The driver is going. Keep the results that have come, and record the other calls as they stand."""
@@ -307,25 +275,17 @@ class Runner:
         """Listen for the late results of jobs that were given up. The log must already say that they were."""
         while self._given_up:
             job, call = self._given_up.pop()
-            job.abandon(
-                partial(self._late, call.attempts) if listen and call.may_have_acted else lambda job: None
-            )
+            matters = listen and call.may_have_acted
+            job.abandon(partial(self._late, call.attempts) if matters else lambda job: None)
 
     def _late(self, attempt: int, job: Job) -> None:
         def decide(state: State) -> list[log.Event]:
             call = state.calls.get(job.call_id)
-            if (
-                call is None
-                or call.phase == "done"
-                or state.created.nonce != self._journal.state.created.nonce
-            ):
-                return []
+            is_same_run = state.created.nonce == self._journal.state.created.nonce
             succeeded = job.error is None and not isinstance(job.value, ToolError)
-            return (
-                self._events(job, call, "late", time.time())
-                if calls.counts_late(call, attempt, succeeded)
-                else []
-            )
+            if call and is_same_run and call.phase != "done" and calls.counts_late(call, attempt, succeeded):
+                return self._events(job, call, "late", time.time())
+            return []
 
         try:
             amend(self._journal.store, self._journal.run_id, decide)

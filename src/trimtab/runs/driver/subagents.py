@@ -14,7 +14,6 @@ from trimtab.runs.journal import Journal, Snapshot
 from trimtab.runs.machine import calls, decisions, log
 from trimtab.runs.machine.limits import Limits
 from trimtab.runs.machine.phases import CallState
-from trimtab.runs.machine.state import State
 from trimtab.runs.machine.steps import over_budget, seconds_used
 
 
@@ -22,30 +21,23 @@ class Family:
     """One run's place among its parent and the sub-agents of its turn, while they are driven."""
 
     def __init__(
-        self, journal: Journal, limits: Limits, parent: Family | None, must_go: Callable[[], bool]
+        self, journal: Journal, limits: Limits, parent: Family | None, draining: Callable[[], bool]
     ) -> None:
         self.children: dict[str, Family] = {}
         self.gone = False
         self._journal = journal
         self._limits = limits
         self._parent = parent
-        self._must_go = must_go
+        self.draining = draining
+        """Whether this driver, or one above it, must start nothing new and leave."""
         self._root: Journal = parent._root if parent else journal
         if parent is not None:
             parent.children[journal.run_id] = self
 
-    @property
-    def draining(self) -> bool:
-        """Whether this driver, or one above it, must start nothing new and leave."""
-        parent = self._parent
-        return self._must_go() or (parent is not None and (parent.gone or parent.draining))
-
     def cancelled(self) -> bool:
         """Whether this run, or one above it, has been cancelled. It reads the store."""
         info = self._journal.store.info(self._journal.run_id)
-        return (info is not None and info.outcome == "cancelled") or bool(
-            self._parent and self._parent.cancelled()
-        )
+        return bool((info and info.outcome == "cancelled") or (self._parent and self._parent.cancelled()))
 
     def word_from_above(self, now: float) -> list[log.Event]:
         """A sub-agent's events for a cancellation or a message that has not reached it.
@@ -98,23 +90,16 @@ class Family:
             events += calls.wake(call, now)
         return events
 
-
-def after_job(
-    state: State,
-    call: CallState,
-    job: Job,
-    is_spent: bool,
-    as_output: Callable[[object], log.Output],
-    now: float,
-) -> list[log.Event]:
-    """The events for a sub-agent's job that has ended. Its value is None if it was told to stop."""
-    if isinstance(child := job.value, Snapshot):
-        return calls.after_subagent(
-            state, call, child.state, child.standing, child.usage, is_spent, as_output, now
-        )
-    if job.error is None:
-        return calls.wake(call, now)
-    if isinstance(job.error, TrimtabError):
-        return calls.subagent_broke(call, f"could not run: {job.error}", now)
-    warn("The sub-agent %s raised", call.tool, error=job.error)
-    return calls.subagent_broke(call, f"raised {type(job.error).__name__}.", now)
+    def after_job(
+        self, call: CallState, job: Job, as_output: Callable[[object], log.Output], now: float
+    ) -> list[log.Event]:
+        """The events for a sub-agent's job that has ended. Its value is None if it was told to stop."""
+        if isinstance(child := job.value, Snapshot):
+            is_spent, how = self.over_budget(now) is not None, (child.state, child.standing, child.usage)
+            return calls.after_subagent(self._journal.state, call, *how, is_spent, as_output, now)
+        if job.error is None:
+            return calls.wake(call, now)
+        if isinstance(job.error, TrimtabError):
+            return calls.subagent_broke(call, f"could not run: {job.error}", now)
+        warn("The sub-agent %s raised", call.tool, error=job.error)
+        return calls.subagent_broke(call, f"raised {type(job.error).__name__}.", now)

@@ -30,7 +30,7 @@ _REPEAT_DELAY = 0.1
 def view(call: CallState, prefix: str = "") -> Call:
     """A call for people to read. A number keeps every digit that the tool would get."""
     try:
-        arguments = _ARGUMENTS.decode((call.shown or call.arguments).strip() or "{}")
+        arguments = _plain(call.shown or call.arguments)
     except (ValueError, ArithmeticError, RecursionError):  # The model wrote no JSON object.
         arguments = {}
     return Call(prefix + call.id, call.tool, arguments, call.reason, call.expires_at, call.attempts)
@@ -70,20 +70,20 @@ def after_ruling(
     return [log.Started(now, call.id, effect, child)]
 
 
-def key_of(agent: str, call: CallState) -> str:
+def key_of(agent: str, tool: str, arguments: str) -> str:
     """What two calls share if they are the same, however their JSON is spaced or ordered."""
     try:
-        arguments = msgspec.json.encode(_plain(call.arguments), order="sorted")
+        data = msgspec.json.encode(_plain(arguments), order="sorted")
     except (ValueError, ArithmeticError, RecursionError):
-        arguments = call.arguments.encode()
-    return hashlib.sha256(log.encode((agent, call.tool)) + arguments).hexdigest()[:24]
+        data = arguments.encode()
+    return hashlib.sha256(log.encode((agent, tool)) + data).hexdigest()[:24]
 
 
 def recall(state: State, call: CallState, now: float) -> list[log.Event]:
     """In a fork, answer a new call as the original's matching call was. Nothing if there is none left."""
     if state.created.fork is None or call.approved or call.attempts:
         return []
-    key = key_of(state.created.agent, call)
+    key = key_of(state.created.agent, call.tool, call.arguments)
     left = state.created.fork.recorded.get(key, ())[state.recalled.get(key, 0) :]
     return [replace(finished(state, call, left[0], "recorded", now), key=key)] if left else []
 
@@ -149,9 +149,8 @@ def after_defer(
     if call.provided is not None:
         return _provided(state, call, now)
     until = None if defer.seconds is None else now + defer.seconds
-    return [
-        log.Parked(now, call.id, 0, until, default, defer.choices if isinstance(defer, AskUser) else None)
-    ]
+    choices = defer.choices if isinstance(defer, AskUser) else None
+    return [log.Parked(now, call.id, 0, until, default, choices)]
 
 
 def _provided(state: State, call: CallState, now: float) -> list[log.Event]:
@@ -162,11 +161,9 @@ def _provided(state: State, call: CallState, now: float) -> list[log.Event]:
 def result_lost(call: CallState, why: str, advice: str, how: log.How, now: float) -> list[log.Event]:
     """The body ran, but what it gave cannot be stored."""
     lost = (log.Requeued if call.effect == "read_only" else log.Doubted)(now, call.id, f"it ran, but {why}")
-    return (
-        [lost]
-        if how == "late"
-        else [lost, *fault(f"The result of {call.tool} was lost: it ran, but {why}. {advice}", now)]
-    )
+    if how == "late":
+        return [lost]
+    return [lost, *fault(f"The result of {call.tool} was lost: it ran, but {why}. {advice}", now)]
 
 
 def finished(
@@ -275,11 +272,9 @@ def never_began(call: CallState, reason: str, now: float) -> list[log.Event]:
 
 def left_running(call: CallState, reason: str, running_in: str | None, now: float) -> list[log.Event]:
     """The driver is leaving while the body runs. A call that is safe to repeat is left to the next driver."""
-    if (call.effect == "default" and call.provided is None) or (
-        call.phase == "uncertain" and call.may_have_acted
-    ):
-        return [log.Doubted(now, call.id, reason, running_in)]
-    return []
+    is_unsafe = call.effect == "default" and call.provided is None
+    is_in_doubt = call.phase == "uncertain" and call.may_have_acted
+    return [log.Doubted(now, call.id, reason, running_in)] if is_unsafe or is_in_doubt else []
 
 
 def counts_late(call: CallState, attempt: int, succeeded: bool) -> bool:

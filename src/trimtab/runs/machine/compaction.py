@@ -41,6 +41,7 @@ _INSTRUCTIONS = (
 _ROOMY = 48_000
 """Tokens. With a limit this high, old results are set aside early, to save money and not only room."""
 _RESULT_IN_SUMMARY = 2000
+_KEPT_IN_A_SUMMARY = ("providers", "provider_rules", "extra", "operation", "temperature")
 
 
 class Summarise(Struct, frozen=True):
@@ -97,17 +98,15 @@ def next_edit(
         return None
     old = [at for at in range(recent) if not view.is_kept(at)]
     # A summary of little would cost a request on every turn, and free nothing.
+    turns = [at for at in turns if at <= recent]
     if sum(sizes[at] for at in old if view.numbers[at] != SUMMARY) >= budget // 8:
-        return _summarise(view, [at for at in turns if at <= recent], budget)
+        return _summarise(view, turns, budget)
     if sum(map(spare_of, messages, sizes)):
         return log.SetAside(now, len(messages))
     # At last the task itself goes, if it is too large ever to be sent and a later message has come.
     if len(view.task) > 1 and sum(sizes[at] for at in range(recent) if at not in old) > budget // 2:
         if view.numbers.index(view.task[-1]) >= recent:
-            return replace(
-                _summarise(replace(view, task=()), [at for at in turns if at <= recent], budget),
-                keeps_task=False,
-            )
+            return replace(_summarise(replace(view, task=()), turns, budget), keeps_task=False)
     return None
 
 
@@ -134,9 +133,8 @@ def _as_text(message: Message) -> str:
             case ToolCall():
                 lines.append(f"assistant calls {part.name}({_clipped(part.arguments, _RESULT_IN_SUMMARY)})")
             case ToolResult():
-                lines.append(
-                    f"{'error' if part.is_error else 'result'}: {_clipped(part.content, _RESULT_IN_SUMMARY)}"
-                )
+                word = "error" if part.is_error else "result"
+                lines.append(f"{word}: {_clipped(part.content, _RESULT_IN_SUMMARY)}")
             case Attachment():
                 lines.append(f"{message.role} attaches {part.name or part.media_type}")
     return "\n".join(lines)
@@ -158,10 +156,7 @@ def summary_setup(setup: Setup, edit: Summarise) -> Setup:
     for each in setup.targets:
         # A large window's model may think first, so only a small one is given a cap.
         cap = max(edit.room // 4, 64) if (each.capabilities.context_window or 1e9) < 32_000 else None
-        kept = {
-            name: getattr(each.intent, name)
-            for name in ("providers", "provider_rules", "extra", "operation", "temperature")
-        }
+        kept = {name: getattr(each.intent, name) for name in _KEPT_IN_A_SUMMARY}
         targets.append(replace(each, intent=OperationIntent(max_output_tokens=cap, **kept)))
     return Setup(tuple(targets), _INSTRUCTIONS)
 
@@ -181,21 +176,16 @@ def after_summary(view: View, edit: Summarise, response: Response[Any], now: flo
     for line in reversed(view.effects):
         if (room := room - len(line.encode()) - 3) < 0:
             break
-        listed.append(f"- {line}")
+        listed.insert(0, f"- {line}")
     if view.effect_counts:
-        text += "\n\n[These calls have already been made. Do not repeat them:]\n" + "\n".join(
-            reversed(listed)
-        )
+        text += "\n\n[These calls have already been made. Do not repeat them:]\n" + "\n".join(listed)
     if is_cut := len(listed) < sum(view.effect_counts.values()):
         totals = ", ".join(f"{tool} {count} times" for tool, count in view.effect_counts.items())
         text += (
             f'\n[Those are the latest. In all: {totals}. For the whole list, call {READER}(id="effects").]'
         )
-    return [
-        log.Summarised(
-            now, edit.upto, Message.user(text), response.usage, response.cost, is_cut, edit.keeps_task
-        )
-    ]
+    summary = Message.user(text)
+    return [log.Summarised(now, edit.upto, summary, response.usage, response.cost, is_cut, edit.keeps_task)]
 
 
 def page(text: str, offset: int, find: str | None, limit: int) -> str:
@@ -206,6 +196,5 @@ def page(text: str, offset: int, find: str | None, limit: int) -> str:
     start = max(found - size // 10, 0) if find else offset
     part = text[start : start + size].encode()[:size].decode(errors="ignore")
     end = start + len(part)
-    return (
-        part if end >= len(text) else f"{part}\n[{len(text) - end} more characters: go on at offset={end}.]"
-    )
+    left = len(text) - end
+    return part if left <= 0 else f"{part}\n[{left} more characters: go on at offset={end}.]"

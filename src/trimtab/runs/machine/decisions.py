@@ -74,11 +74,7 @@ def approve(
         if tool.name == call.tool:
             # Null for an optional argument means that it is left out.
             required = tool.parameters.get("required", ())
-            given = {
-                name: value
-                for name, value in parse(arguments).items()
-                if value is not None or name in required
-            }
+            given = {k: v for k, v in parse(arguments).items() if v is not None or k in required}
             with suppress(ToolDerivationError):  # Only its server can check such a schema.
                 TypeCodec({"type": "object", **tool.parameters}).decode(dump(given))
     return log.Approved(now, call.id, by, arguments, None if shown == arguments else shown)
@@ -105,9 +101,8 @@ def provide(
     call = state.calls.get(call_id)
     if call is None or call.child is not None or not call.attempts or call.provided or call.expired(now):
         return None
-    if call.phase in ("done", "pending") or (
-        state.closed and not state.may_reopen and call.phase != "uncertain"
-    ):
+    is_over = state.closed and not state.may_reopen
+    if call.phase in ("done", "pending") or (is_over and call.phase != "uncertain"):
         return None
     if call.phase == "running":
         return [log.Provided(now, call.id, output, by)]
@@ -145,9 +140,8 @@ def post(state: State, posted: log.Posted) -> list[log.Event]:
     events = [event for call in parked if call.child is not None for event in calls.wake(call, now)]
     for question in [call for call in parked if call.choices is not None and not call.provided][:1]:
         files = tuple([part for part in posted.message.parts if isinstance(part, Attachment)])
-        events.append(
-            finished(state, question, log.Output(posted.message.text, False, files), "provided", now)
-        )
+        answer = log.Output(posted.message.text, False, files)
+        events.append(finished(state, question, answer, "provided", now))
         posted = replace(posted, mode="answer")
         events += [log.Upgraded(now, 3)] if any(wait.run for wait in state.waits) else []
     return [posted, *events]
@@ -198,31 +192,25 @@ def held_up(state: State, uncertain: Mapping[str, int], now: float) -> list[log.
 
 
 def takes_no_value(state: State, run_id: str, call_id: str, now: float) -> StaleDecisionError:
-    call = state.under_way.get(call_id) or state.calls.get(call_id)
-    deferred = [id for id, each in (state.under_way | state.by_phase["parked"]).items() if each.child is None]
-    if call is None:
-        why = (
-            f"is not open, or has had another value. Calls that are deferred: {', '.join(deferred) or 'none'}"
-        )
+    if (call := state.under_way.get(call_id) or state.calls.get(call_id)) is None:
+        ids = [id for id, each in (state.under_way | state.by_phase["parked"]).items() if each.child is None]
+        why = f"is not open, or has had another value. Calls that are deferred: {', '.join(ids) or 'none'}"
     elif not call.provided and (call.expired(now) or state.closed):
         why = "has stopped waiting for a value"
+    elif call.provided or call.phase == "done":
+        why = "has had another value"
     else:
-        why = (
-            "has had another value" if call.provided or call.phase == "done" else "is not waiting for a value"
-        )
-    return StaleDecisionError(
-        f"Call {call_id!r} of run {run_id!r} {why}. Nothing was changed.", run_id=run_id
-    )
+        why = "is not waiting for a value"
+    why = f"Call {call_id!r} of run {run_id!r} {why}. Nothing was changed."
+    return StaleDecisionError(why, run_id=run_id)
 
 
 def retry(
     state: State, run_id: str, call: CallState, is_alive: Callable[[str], bool], by: str | None, now: float
 ) -> log.Event:
     if state.closed:
-        raise StaleDecisionError(
-            f"Run {run_id!r} has finished, so call {call.id!r} cannot run again. Settle it instead.",
-            run_id=run_id,
-        )
+        why = f"Run {run_id!r} has finished, so call {call.id!r} cannot run again. Settle it instead."
+        raise StaleDecisionError(why, run_id=run_id)
     if call.running_in is not None and is_alive(call.running_in):
         raise RunBusyError(
             f"Call {call.id!r} of run {run_id!r} ({call.tool}) is still running, so a retry could do it "
@@ -242,10 +230,8 @@ def cut_off(state: State, now: float) -> list[log.Event]:
 
 def check_cancellable(state: State, run_id: str) -> None:
     if state.end is not None and state.end.outcome not in ("failed", "cancelled"):
-        raise StaleDecisionError(
-            f"Run {run_id!r} has already finished as {state.end.outcome}, so there is nothing to cancel.",
-            run_id=run_id,
-        )
+        why = f"Run {run_id!r} has already finished as {state.end.outcome}, so there is nothing to cancel."
+        raise StaleDecisionError(why, run_id=run_id)
 
 
 def cancel(state: State, by: str | None, now: float) -> list[log.Event]:

@@ -45,6 +45,9 @@ TRANSITIONS: dict[tuple[Phase, type[log.CallEvent]], Phase] = {
 PHASES: tuple[Phase, ...] = get_args(Phase)
 NOTHING = Usage(0, 0, 0, 0, 0)
 FREE = Decimal(0)
+NOT_RUN = "Interrupted. This call did not run."
+NOT_KNOWN = "Interrupted. It is not known whether this call took effect, so do not repeat it."
+_NOT_YET = "This call has not run yet, and still may. Do not repeat it."
 
 
 class Wait(Struct, frozen=True, omit_defaults=True):
@@ -72,7 +75,8 @@ class CallState(Struct):
     shown: str | None = None
     """The arguments as an approver was shown them, if not as the model wrote them."""
     approved: bool = False
-    is_edited: bool = False
+    unedited: str | None = None
+    """The model's own arguments, if a person has changed them."""
     effect: log.Effect = "default"
     attempts: int = 0
     lost_attempt: bool = False
@@ -91,6 +95,10 @@ class CallState(Struct):
 
     def expired(self, now: float) -> bool:
         return self.phase in ("pending", "parked") and self.expires_at is not None and now >= self.expires_at
+
+    @property
+    def is_edited(self) -> bool:
+        return self.unedited is not None
 
     @property
     def may_have_acted(self) -> bool:
@@ -129,16 +137,13 @@ def moved(old: CallState, event: log.CallEvent) -> CallState:
     elif type(event) is log.Finished:
         call.result, call.lost_attempt = event, False
     elif type(event) is log.Asked:
-        call.reason, call.expires_at, call.shown, call.approved = (
-            event.reason,
-            event.expires_at,
-            event.shown,
-            False,
-        )
+        call.reason, call.expires_at, call.shown = event.reason, event.expires_at, event.shown
+        call.approved = False
     elif type(event) is log.Approved:
         call.approved, call.reason = True, None
         if event.arguments is not None:
-            call.arguments, call.shown, call.is_edited = event.arguments, event.shown, True
+            call.unedited = old.arguments if old.unedited is None else old.unedited
+            call.arguments, call.shown = event.arguments, event.shown
     elif type(event) is log.Doubted:
         call.reason, call.running_in = event.reason, event.running_in
     elif type(event) is log.Requeued:
@@ -174,3 +179,11 @@ def result_message(call: CallState) -> Message:
     if call.is_edited:
         content = f"[A person changed this call's arguments to: {call.shown or call.arguments}]\n{content}"
     return Message("tool", (ToolResult(call.provider_id, content, done.is_error, done.attachments),))
+
+
+def closing_note(call: CallState, closed: bool, open_in: str | None) -> Message:
+    """The call's result, or a truthful note in its place."""
+    if call.result is not None:
+        return result_message(call)
+    note = NOT_KNOWN if call.attempts and call.effect != "read_only" else NOT_RUN if closed else _NOT_YET
+    return Message("tool", (ToolResult(call.provider_id, note, True, (), open_in),))

@@ -99,20 +99,11 @@ def summary(state: State) -> Summary:
     elif not state.calls or state.by_phase["queued"] or state.by_phase["running"] or _must_withdraw(state):
         # It is the same from commit to commit, which spares the stores an update of their index.
         phase, due_at = "open", max(state.not_before, state.created.at)
-    outcome, reason = state.end.outcome if state.end else None, None
+    outcome, tokens, reason = state.end.outcome if state.end else None, state.usage.total_tokens, None
     if state.end and (failure := state.end.failure) and failure.kind:
         reason = (failure.cause or failure.kind) + (f" (HTTP {failure.status})" if failure.status else "")
     return Summary(
-        phase,
-        outcome,
-        count,
-        state.turns,
-        state.usage.total_tokens,
-        state.cost,
-        waits,
-        due_at,
-        state.checkpoint,
-        reason,
+        phase, outcome, count, state.turns, tokens, state.cost, waits, due_at, state.checkpoint, reason
     )
 
 

@@ -15,25 +15,14 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from trimtab.client.retry import RetryState
-from trimtab.core.messages import Message, ToolResult
+from trimtab.core.messages import Message
 from trimtab.core.response import SEVERAL_PASSES, Adjustment, Usage, plus
-from trimtab.runs.machine import log
-from trimtab.runs.machine.phases import (
-    FREE,
-    NOTHING,
-    PHASES,
-    TRANSITIONS,
-    CallState,
-    Phase,
-    effect_line,
-    moved,
-    result_message,
-)
+from trimtab.runs.machine import log, phases
+from trimtab.runs.machine.phases import FREE, NOT_RUN, NOTHING, PHASES, TRANSITIONS, CallState, Phase
 from trimtab.runs.machine.view import View
 
 REOPENABLE = ("output_limited", "answer_invalid", "budget_exhausted")
 MESSAGE_IDS_KEPT = 10_000
-NOT_RUN = "Interrupted. This call did not run."
 _CHECKPOINT_VERSION = 2
 """Raise this whenever `State` changes, or what a log folds to."""
 _CHECKPOINT_BYTES = 64_000
@@ -122,36 +111,40 @@ class State(Struct):
 
     def copy(self) -> State:
         """One that can be changed without changing this."""
-        lists = {name: getattr(self, name).copy() for name in _CHANGING}
-        return replace(
-            self, by_phase={phase: calls.copy() for phase, calls in self.by_phase.items()}, **lists
-        )
+        changing = ("view", "calls", "waits", "under_way", "message_ids", "tools_called", "recalled")
+        by_phase = {phase: calls.copy() for phase, calls in self.by_phase.items()}
+        return replace(self, by_phase=by_phase, **{name: getattr(self, name).copy() for name in changing})
 
+    def closing_notes(self, open_in: str | None = None) -> list[Message]:
+        """A result or a truthful note for each call of the last reply, so that any provider takes what
+        follows.
 
-_CHANGING = ("view", "calls", "waits", "under_way", "message_ids", "tools_called", "recalled")
+        `open_in` is the run's id, if those calls may still run.
+        """
+        if not self.calls:  # A cut or refused turn's calls never opened.
+            unopened = self.view.messages[-1].tool_calls if self.view.messages else []
+            return [Message.tool_result(call.id, NOT_RUN, True) for call in unopened]
+        return [phases.closing_note(call, self.closed, open_in) for call in self.calls.values()]
+
+    def transcript(self, open_in: str | None = None) -> list[Message]:
+        """The run's own messages, with closing notes. The view must not have been shortened."""
+        return self.view.messages + self.closing_notes(open_in)
 
 
 def begin(created: log.Created, before: State | None = None, *, plain: bool = False) -> State:
     """The state after a log's first event. `before` is that of the run which it follows in a conversation."""
     state = State(created, View(), created.at, plain)
     if before is not None:
-        state.view, state.config, state.message_ids = (
-            before.view.copy(),
-            before.config,
-            before.message_ids.copy(),
-        )
-        state.unchecked_bytes, state.view.is_transcript = before.unchecked_bytes, False
+        state.view, state.message_ids = before.view.copy(), before.message_ids.copy()
+        state.config, state.unchecked_bytes = before.config, before.unchecked_bytes
+        state.view.is_transcript = False
         _withhold_refused(state)
-        for message in closing_notes(before):
+        for message in before.closing_notes():
             state.view.add(message)
+    # The task is what the user said last, with the first message of a history that was passed whole.
+    users = [n for n, each in enumerate(created.messages, state.view.said) if each.role == "user"]
     for message in created.messages:
         _say(state, message)
-    # The task is what the user said last, with the first message of a history that was passed whole.
-    users = [
-        n
-        for n, each in enumerate(created.messages, state.view.said - len(created.messages))
-        if each.role == "user"
-    ]
     state.view.task = tuple(sorted({*users[:1], *users[-1:]}))
     if created.fork is not None and created.fork.view is not None and not plain:
         state.view = replace(created.fork.view.copy(), is_transcript=False)
@@ -200,176 +193,149 @@ def restore(event: log.Event) -> State | None:
 
 def admits(state: State, event: log.Event) -> bool:
     """Whether `event` can follow. After the end, only evidence can: what was spent, and what a tool did."""
-    kind = type(event)
-    if type(event) is log.Provided and event.call in state.under_way:
-        return True
-    if isinstance(event, log.CallEvent):
-        call = state.calls.get(event.call)
-        if call is None or (call.phase, kind) not in TRANSITIONS:
-            return False
-        if state.steering and kind in (log.Started, log.Asked, log.Approved) and call.child is None:
-            return False
-        if type(event) is log.Finished and event.how == "expired" and call.phase != "pending":
-            return False  # An approval got there first.
-        return not state.closed or (call.phase in ("uncertain", "parked") and kind is not log.Requeued)
-    if kind in (
-        log.Replied,
-        log.AttemptFailed,
-        log.Summarised,
-        log.ClockStepped,
-        log.Delivered,
-        log.Upgraded,
-    ):
-        return True
-    if state.calls and kind in (log.Asking, log.Joined, log.SetAside):
-        return False  # An approval has overtaken the expiry that would have ended the turn.
-    if kind is log.Dropped:
-        return state.asking > 0
-    if type(event) is log.Batched:
-        return event.label == state.batch.label if state.batch else state.asking > 0 and not state.closed
-    if kind is log.Reopened:
-        return state.may_reopen
-    if kind is log.Superseded:
-        return state.closed
-    if type(event) is log.Posted:  # A sub-agent can hear of one message in two ways.
-        return not state.is_superseded and event.id not in state.message_ids
-    # A message that has come must be answered, so it overtakes a request and an answer alike.
-    if state.has_news and (kind is log.Asking or (type(event) is log.Ended and event.outcome in _ANSWERS)):
-        return False
+    match event:
+        case log.CallEvent():
+            return _admits_to_call(state, event)
+        case log.Asking():
+            # A message that has come overtakes a request. So does an approval, if it beat its own expiry.
+            return not (state.has_news or state.calls or state.closed)
+        case log.Replied() | log.AttemptFailed() | log.Summarised():
+            return True
+        case log.Ended(outcome="completed" | "answer_invalid" | "refused" | "output_limited"):
+            return not (state.has_news or state.closed)  # A message that has come must be answered.
+        case log.Joined() | log.SetAside():
+            return not (state.calls or state.closed)
+        case log.ClockStepped() | log.Delivered() | log.Upgraded():
+            return True
+        case log.Dropped():
+            return state.asking > 0
+        case log.Batched():
+            return event.label == state.batch.label if state.batch else state.asking > 0 and not state.closed
+        case log.Reopened():
+            return state.may_reopen
+        case log.Superseded():
+            return state.closed
+        case log.Posted():  # A sub-agent can hear of one message in two ways.
+            return not state.is_superseded and event.id not in state.message_ids
     return not state.closed
 
 
-_ANSWERS = ("completed", "answer_invalid", "refused", "output_limited")
+def _admits_to_call(state: State, event: log.CallEvent) -> bool:
+    kind, call = type(event), state.calls.get(event.call)
+    if kind is log.Provided and event.call in state.under_way:
+        return True
+    if call is None or (call.phase, kind) not in TRANSITIONS:
+        return False
+    if state.steering and kind in (log.Started, log.Asked, log.Approved) and call.child is None:
+        return False
+    if call.phase != "pending" and type(event) is log.Finished and event.how == "expired":
+        return False  # An approval got there first.
+    return not state.closed or (call.phase in ("uncertain", "parked") and kind is not log.Requeued)
+
+
+# Time counts while a driver works: not up to a resume, in a batch, or between people's decisions.
+_NOT_WORK = {log.ClockStepped, log.Resumed, log.Reopened, log.Upgraded, log.Posted, log.Delivered}
+_NOT_WORK |= {log.Approved, log.Requeued, log.Doubted, log.Parked, log.ChildSpent, log.Provided}
+_DECIDED = {"rejected", "settled", "late", "provided", "withdrawn", "under_way"}
 
 
 def apply(state: State, event: log.Event) -> None:
     """Change the state by one event that it admits."""
-    _count_time(state, event)
     state.events += 1
-    if isinstance(event, log.CallEvent):
-        _apply_to_call(state, event)
-    elif type(event) is log.Asking:
-        state.asking, state.has_own_config = state.events - 1, True
-    elif type(event) is log.Replied:
-        _apply_reply(state, event)
-    elif type(event) is log.Ended:
-        _apply_end(state, event)
-    elif not _apply_to_view(state, event):
-        _apply_other(state, event)
-    if not state.asking:
-        state.batch = None
-
-
-def _apply_to_view(state: State, event: log.Event) -> bool:
-    view = state.view
+    if (seconds := event.at - state.clock) > 0 and type(event) not in _NOT_WORK:
+        if type(event) is not log.Finished or event.how not in _DECIDED:
+            state.seconds += 0 if state.end or state.batch else seconds
+            state.clock = event.at
     match event:
-        case log.Corrected():
-            _say(state, event.message)
-            state.corrections, state.proposed = state.corrections + (not event.slip), None
-        case log.Joined():
-            _withhold_refused(state)
-            for message in closing_notes(state):
-                _say(state, message)
-            for posted in state.inbox:
-                if posted.mode != "queue":
-                    view.task = (*view.task[:2], view.said)
-                    _say(state, posted.message)
-            state.inbox = tuple([posted for posted in state.inbox if posted.mode == "queue"])
-            state.steering, state.proposed = (), None
-        case log.SetAside():
-            if not state.is_plain:
-                view.set_aside(event.upto)
-            _adjust(state, _SET_ASIDE)
-        case log.Summarised():
-            state.asking, state.retry = 0, state.retry.renewed()
-            _spend(state, event.usage, event.cost)
-            if not state.is_plain:
-                view.task = view.task if event.keeps_task else view.task[-1:]
-                view.summarise(event.upto, event.message, event.offers_reader)
-            _adjust(state, _SUMMARISED)
-        case log.Checkpoint():
-            state.checkpoint, state.unchecked_bytes = event.index, 0
-        case _:
-            return False
-    return True
-
-
-def _apply_other(state: State, event: log.Event) -> None:
-    match event:
+        case log.CallEvent():
+            _apply_to_call(state, event)
+        case log.Asking():
+            state.asking, state.has_own_config = state.events - 1, True
+        case log.Replied():
+            _apply_reply(state, event)
+        case log.Ended():
+            _apply_end(state, event)
         case log.Configured():
             state.config, state.retry, state.has_own_config = event, RetryState(), True
             state.view.ceiling = None
         case log.AttemptFailed():
-            state.asking, state.retry, state.not_before = 0, event.retry, event.at + event.delay
+            state.retry, state.not_before = event.retry, event.at + event.delay
             state.view.ceiling = event.ceiling or state.view.ceiling
-            if event.usage is not None:
-                _spend(state, event.usage, event.cost)
+            _end_request(state, event.usage, event.cost)
         case log.Dropped():
-            state.asking = 0
-            if event.usage is not None:
-                state.dropped += 1
-                _spend(state, event.usage, event.cost)
+            state.dropped += event.usage is not None
+            _end_request(state, event.usage, event.cost)
         case log.Batched():
             state.batch = event
         case log.Proposed():
             state.proposed = event
+        case log.Corrected():
+            _say(state, event.message)
+            state.corrections, state.proposed = state.corrections + (not event.slip), None
         case log.Posted():
-            state.inbox += () if event.mode == "answer" else (event,)
-            if event.mode == "steer" or (event.mode == "answer" and state.calls):
-                state.steering += (event,)
-            if event.digest is not None:
-                _remember_id(state, event.id, event.digest)
-            if not state.closed:  # A message is a reason to try a failed run again.
-                state.end, state.fault = (None, None) if state.end else (None, state.fault)
+            _apply_post(state, event)
+        case log.Joined():
+            _apply_join(state)
         case log.Superseded():
             state.is_superseded = True
             if event.handed_over:
-                state.handed_over = tuple([posted.id for posted in state.inbox])
-                state.inbox = ()
+                state.handed_over, state.inbox = tuple([posted.id for posted in state.inbox]), ()
         case log.Delivered():
             state.under_way.pop(event.call, None)
+        case log.SetAside():
+            if not state.is_plain:
+                state.view.set_aside(event.upto)
+            _adjust(state, _SET_ASIDE)
+        case log.Summarised():
+            state.retry = state.retry.renewed()
+            _end_request(state, event.usage, event.cost)
+            if not state.is_plain:
+                state.view.summarise(event.upto, event.message, event.offers_reader, event.keeps_task)
+            _adjust(state, _SUMMARISED)
+        case log.Checkpoint():
+            state.checkpoint, state.unchecked_bytes = event.index, 0
         case log.Faulted():
             state.fault = state.fault or event.failure
+        case log.ClockStepped():
+            _shift(state, event.seconds)
         case log.Resumed():
+            _restart_clock(state, event.at)
             state.end = state.fault = None
         case log.Reopened():
             assert state.end is not None
+            _restart_clock(state, event.at)
             if state.end.outcome != "budget_exhausted" and state.view.messages[-1].role == "assistant":
                 state.view.drop_last()  # The cut or invalid reply is asked for again.
             state.end, state.corrections, state.proposed = None, 0, None
 
 
-def _count_time(state: State, event: log.Event) -> None:
-    """Time counts while a driver works: not up to a resume, in a batch, or between people's decisions."""
-    kind = type(event)
-    if type(event) is log.ClockStepped:
-        _shift(state, event.seconds)
-    elif kind is log.Resumed or kind is log.Reopened:
-        _shift(state, min(event.at - state.clock, 0))  # The clock was set back, or this is another host's.
-        if state.end is None:  # A pause between attempts counts, also if a worker left the run meanwhile.
-            state.seconds += max(min(event.at, state.not_before) - state.clock, 0)
-        state.clock = event.at
-    elif event.at > state.clock and kind not in _BY_ANYONE:
-        if type(event) is not log.Finished or event.how not in _DECIDED:
-            state.seconds += 0 if state.end or state.batch else event.at - state.clock
-            state.clock = event.at
+def _apply_post(state: State, event: log.Posted) -> None:
+    state.inbox += () if event.mode == "answer" else (event,)
+    if event.mode == "steer" or (event.mode == "answer" and state.calls):
+        state.steering += (event,)
+    if event.digest is not None:
+        _remember_id(state, event.id, event.digest)
+    if state.end is not None and not state.closed:  # A message is a reason to try a failed run again.
+        state.end = state.fault = None
 
 
-# What something other than a driver may write.
-_BY_ANYONE = frozenset(
-    {
-        log.Approved,
-        log.Requeued,
-        log.Doubted,
-        log.Parked,
-        log.ChildSpent,
-        log.Provided,
-        log.Posted,
-        log.Delivered,
-        log.Upgraded,
-    }
-)
-_DECIDED = ("rejected", "settled", "late", "provided", "withdrawn", "under_way")
+def _apply_join(state: State) -> None:
+    _withhold_refused(state)
+    for message in state.closing_notes():
+        _say(state, message)
+    for posted in state.inbox:
+        if posted.mode != "queue":
+            state.view.task = (*state.view.task[:2], state.view.said)
+            _say(state, posted.message)
+    state.inbox = tuple([posted for posted in state.inbox if posted.mode == "queue"])
+    state.steering, state.proposed = (), None
+
+
+def _restart_clock(state: State, now: float) -> None:
+    _shift(state, min(now - state.clock, 0))  # The clock was set back, or this is another host's.
+    if state.end is None:  # A pause between attempts counts, also if a worker left the run meanwhile.
+        state.seconds += max(min(now, state.not_before) - state.clock, 0)
+    state.clock = now
 
 
 def _shift(state: State, seconds: float) -> None:
@@ -377,9 +343,8 @@ def _shift(state: State, seconds: float) -> None:
     state.not_before = state.not_before and state.not_before + seconds
     for id, call in state.by_phase["queued"].items():
         if call.not_before:
-            state.calls[id] = state.by_phase["queued"][id] = replace(
-                call, not_before=call.not_before + seconds
-            )
+            shifted = replace(call, not_before=call.not_before + seconds)
+            state.calls[id] = state.by_phase["queued"][id] = shifted
 
 
 def _say(state: State, message: Message) -> None:
@@ -398,6 +363,12 @@ def _adjust(state: State, adjustment: Adjustment) -> None:
         state.adjustments += (adjustment,)
 
 
+def _end_request(state: State, usage: Usage | None, cost: Decimal | None) -> None:
+    state.asking, state.batch = 0, None
+    if usage is not None:
+        _spend(state, usage, cost)
+
+
 def _spend(state: State, usage: Usage, cost: Decimal | None) -> None:
     state.usage, state.cost = state.usage + usage, plus(state.cost, cost)
 
@@ -410,9 +381,9 @@ def _remember_id(state: State, id: str, digest: str) -> None:
 
 def _apply_reply(state: State, event: log.Replied) -> None:
     state.turns += 1
-    _spend(state, event.usage, event.cost)
+    _end_request(state, event.usage, event.cost)
     state.adjustments += event.adjustments
-    state.asking, state.retry = 0, event.retry
+    state.retry = event.retry
     if event.usage.input_tokens and event.usage.special_rate != SEVERAL_PASSES:
         state.view.counted = event.usage.input_tokens, state.view.size
     if event.discarded or state.end is not None:
@@ -448,7 +419,7 @@ def _apply_to_call(state: State, event: log.CallEvent) -> None:
         state.under_way[later.id] = replace(later, provided=event, expires_at=state.created.at)  # Due now.
         return
     old = state.calls[event.call]
-    call = state.calls[old.id] = moved(old, event)
+    call = state.calls[old.id] = phases.moved(old, event)
     del state.by_phase[old.phase][old.id]
     state.by_phase[call.phase][old.id] = call
     if type(event) is log.Started and event.effect != "read_only":
@@ -470,44 +441,18 @@ def _apply_result(state: State, old: CallState, call: CallState, event: log.Fini
         state.recalled[event.key] = state.recalled.get(event.key, 0) + 1
     if event.how == "under_way":
         state.under_way[call.id] = old if old.child is None else replace(old, expires_at=None)
-    if (line := effect_line(call)) is not None:
+    if (line := phases.effect_line(call)) is not None:
         state.view.add_effect(call.tool, line)
     if len(state.by_phase["done"]) < len(state.calls):
         return
     config, view = state.config, state.view
     for each in state.calls.values():
         if config is None or not config.sets_aside or state.is_plain or each.result is None:
-            _say(state, result_message(each))
+            _say(state, phases.result_message(each))
             continue
         state.unchecked_bytes += len(each.result.content) + 400
-        if view.add_result(result_message(each), config.result_bytes):
+        if view.add_result(phases.result_message(each), config.result_bytes):
             _adjust(state, _SET_ASIDE)
     state.calls, state.by_phase["done"] = {}, {}
     if state.steering:  # An answer has joined as a result.
         state.steering = tuple([posted for posted in state.steering if posted.mode == "steer"])
-
-
-NOT_KNOWN = "Interrupted. It is not known whether this call took effect, so do not repeat it."
-_NOT_YET = "This call has not run yet, and still may. Do not repeat it."
-
-
-def closing_notes(state: State, open_in: str | None = None) -> list[Message]:
-    """A result or a truthful note for each call of the last reply, so that any provider takes what follows.
-
-    `open_in` is the run's id, if those calls may still run.
-    """
-    if not state.calls:  # A cut or refused turn's calls never opened.
-        unopened = state.view.messages[-1].tool_calls if state.view.messages else []
-        return [Message.tool_result(call.id, NOT_RUN, True) for call in unopened]
-    notes = []
-    for call in state.calls.values():
-        note = (
-            NOT_KNOWN
-            if call.attempts and call.effect != "read_only"
-            else NOT_RUN
-            if state.closed
-            else _NOT_YET
-        )
-        stand_in = Message("tool", (ToolResult(call.provider_id, note, True, (), open_in),))
-        notes.append(stand_in if call.result is None else result_message(call))
-    return notes

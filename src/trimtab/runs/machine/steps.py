@@ -8,6 +8,7 @@ from trimtab.runs.machine import calls, log
 from trimtab.runs.machine.limits import Limits
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.state import State
+from trimtab.runs.machine.turns import ended
 
 
 class Append(Struct, frozen=True):
@@ -47,11 +48,8 @@ def next_step(state: State, limits: Limits, spent: log.Ended | None, draining: b
     """`spent` is the end that a budget calls for. While `draining`, nothing new starts."""
     if state.end is not None or state.batch is not None:
         return Leave()
-    end = (
-        log.Ended(now, "failed", failure=state.fault)
-        if state.fault
-        else spent or out_of_turns(state, limits, now)
-    )
+    failed = state.fault and log.Ended(now, "failed", failure=state.fault)
+    end = failed or spent or out_of_turns(state, limits, now)
     if not state.calls:
         if state.proposed is not None and not (state.has_news or state.fault):
             return Leave() if draining else Check()  # The answer is paid for, so no budget stops this.
@@ -101,9 +99,7 @@ def over_budget(
         if spent is None:
             fix = "Give the model a price" if name == "max_cost" else "Use a provider that reports usage"
             why = f"Limits({name}={limit}) cannot be enforced, as a reply's share of it is unknown."
-            return log.Ended(
-                now, "budget_unverifiable", failure=log.Failure(f"{why} {fix}, or lift the limit.")
-            )
+            return ended(now, "budget_unverifiable", f"{why} {fix}, or lift the limit.")
         if spent >= limit:
             return _exhausted(name, spent, limit, now)
     return None
@@ -111,5 +107,4 @@ def over_budget(
 
 def _exhausted(name: str, spent: object, limit: object, now: float) -> log.Ended:
     why = f"The run has used {spent} of Limits({name}={limit})."
-    failure = log.Failure(f"{why} To go on, raise that limit and resume it.")
-    return log.Ended(now, "budget_exhausted", failure=failure)
+    return ended(now, "budget_exhausted", f"{why} To go on, raise that limit and resume it.")

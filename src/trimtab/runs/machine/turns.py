@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from trimtab.client.answers import Answered, Called, Cut, Invalid, Refused, Verdict
 from trimtab.client.retry import Again
 from trimtab.client.setup import Setup, Target
-from trimtab.core.messages import Message
+from trimtab.core.messages import Dialect, Message
 from trimtab.core.model_errors import ContextOverflowError, ModelError
 from trimtab.core.response import Refusal, Response, Usage
 from trimtab.core.text import well_formed
@@ -36,12 +36,13 @@ def configured(
     limits: Limits,
     compact: Compact | None,
     redacts: bool,
+    rows: tuple[tuple[str, Dialect, msgspec.Raw], ...],
     now: float,
 ) -> log.Configured:
     # One result may take about a quarter of what a request can hold.
     most = min(limits.tool_result_bytes, max(limit_for(compact, setup.targets[0]) or 1 << 62, 2000))
-    names, encoded = (tuple(map(str, models)), tuple(map(str, switched_to))), msgspec.Raw(log.encode(setup))
-    return log.Configured(now, names[0], encoded, names[1], most, compact is not None, redacts)
+    own, switched, encoded = tuple(map(str, models)), tuple(map(str, switched_to)), log.encode(setup)
+    return log.Configured(now, own, msgspec.Raw(encoded), switched, most, compact is not None, redacts, rows)
 
 
 def own_setup(state: State) -> Setup | None:
@@ -62,14 +63,9 @@ def setup_in_force(fresh: Setup, state: State) -> Setup:
     """
     if state.config and state.batch:
         return logged_setup(state.config)
-    if (
-        not (state.config and state.has_own_config)
-        or state.end
-        or bytes(state.config.setup) == log.encode(fresh)
-    ):
+    if state.end or (state.config and bytes(state.config.setup) == log.encode(fresh)):
         return fresh
-    logged = logged_setup(state.config)
-    if len(logged.targets) != len(fresh.targets):
+    if (logged := own_setup(state)) is None or len(logged.targets) != len(fresh.targets):
         return fresh
     pairs = list(zip(logged.targets, fresh.targets, strict=True))
     if any(_knows_more(new.capabilities, old.capabilities) for old, new in pairs):
@@ -86,12 +82,7 @@ def _knows_more(new: ModelCapabilities, old: ModelCapabilities) -> bool:
 
 def deserves_another_go(state: State, targets: Sequence[Target], answer_attempts: int) -> bool:
     """Whether a run that was cut or gave no valid answer could now end otherwise."""
-    if (
-        state.config is None
-        or state.end is None
-        or not state.may_reopen
-        or state.end.outcome == "budget_exhausted"
-    ):
+    if not (state.config and state.end and state.may_reopen) or state.end.outcome == "budget_exhausted":
         return False
     before = logged_setup(state.config).targets
     if [each.name for each in before] != [each.name for each in targets]:
@@ -127,15 +118,13 @@ def on_resume(state: State, now: float) -> list[log.Event]:
 
 def on_setup(state: State, config: log.Configured) -> list[log.Event]:
     """The driver works with this set-up, which is logged if it is new."""
-    is_same = state.config is not None and log.encode(replace(state.config, at=config.at)) == log.encode(
-        config
-    )
-    return [] if is_same else [config]
+    logged = state.config and replace(state.config, at=config.at)
+    return [] if logged and log.encode(logged) == log.encode(config) else [config]
 
 
 def broke(why: str, now: float) -> list[log.Event]:
     """The run cannot be set up or driven. Its calls are left as they are."""
-    return [_ended(now, "failed", why)]
+    return [ended(now, "failed", why)]
 
 
 def asking(stream: bool, now: float) -> list[log.Event]:
@@ -166,7 +155,7 @@ def after_reply(
     if isinstance(step, Again):
         retry = step.retry
     else:
-        retry = state.retry.renewed() if isinstance(step, Invalid | ModelError) else state.retry.next_turn()
+        retry = state.retry.renewed() if isinstance(step, (Invalid, ModelError)) else state.retry.next_turn()
     replied = log.Replied(
         now,
         message,
@@ -176,26 +165,25 @@ def after_reply(
         response.cost,
         tuple([new for new in response.adjustments if new not in state.adjustments]),
         arguments,
-        isinstance(step, Again | ModelError),
+        isinstance(step, (Again, ModelError)),
         retry,
         zlib.crc32(response.plan.content) if response.plan else None,
     )
     match step:
+        case Called():
+            return [replied]
+        case Answered() if is_checked:
+            return [replied, log.Proposed(now, step.json)]
         case Answered():
-            return [
-                replied,
-                log.Proposed(now, step.json) if is_checked else log.Ended(now, "completed", step.json),
-            ]
+            return [replied, log.Ended(now, "completed", step.json)]
         case Refused():
-            return [replied, _ended(now, "refused", str(response.refusal))]
+            return [replied, ended(now, "refused", str(response.refusal))]
         case Cut():
             why = "The reply was cut at the output limit. Raise max_output_tokens; run.text has what came."
-            return [replied, _ended(now, "output_limited", why)]
+            return [replied, ended(now, "output_limited", why)]
         case Invalid():
-            return [
-                replied,
-                _invalid(state, step.reason, "Answer again, in JSON that fits the schema.", attempts, now),
-            ]
+            ask = "Answer again, in JSON that fits the schema."
+            return [replied, _invalid(state, step.reason, ask, attempts, now)]
         case Again() | ModelError():
             return [replied, *_sequel(step, now)]
     return [replied]
@@ -213,7 +201,7 @@ def _invalid(state: State, reason: str, ask: str, attempts: int, now: float) -> 
     if state.corrections + 1 < attempts:
         return log.Corrected(now, Message.user(f"That answer is not valid: {reason}\n{ask}"))
     why = f"No valid answer in {attempts} attempts: {reason}. run.text has the last one."
-    return _ended(now, "answer_invalid", why)
+    return ended(now, "answer_invalid", why)
 
 
 def after_failure(
@@ -244,7 +232,7 @@ def _sequel(step: Again | ModelError, now: float) -> list[log.Event]:
     if isinstance(step, Again):
         return [log.Corrected(now, Message.user(step.note), slip=True)] if step.note else []
     if step.cause == "content_filter":  # Some providers report a blocked prompt as an HTTP error.
-        return [_ended(now, "refused", str(Refusal("prompt", str(step))))]
+        return [ended(now, "refused", str(Refusal("prompt", str(step))))]
     return [log.Ended(now, "failed", failure=log.Failure.of(step))]
 
 
@@ -263,5 +251,6 @@ def clock_stepped(seconds: float, now: float) -> list[log.Event]:
     return [log.ClockStepped(now, seconds)]
 
 
-def _ended(now: float, outcome: log.Outcome, why: str) -> log.Ended:
+def ended(now: float, outcome: log.Outcome, why: str) -> log.Ended:
+    """An end with no answer."""
     return log.Ended(now, outcome, failure=log.Failure(well_formed(why)))

@@ -64,8 +64,8 @@ class View(Struct):
         self.said += 1
         self.size += (size := size_of(message))
         self.spare += spare_of(message, size)
-        if len(message.parts) > 1 or message.role != "assistant":
-            self.held += sum([len(file.data or b"") for file in _files(message)])
+        for file in _files(message):
+            self.held += len(file.data or b"")
 
     def add_result(self, message: Message, limit: int) -> bool:
         """Add a tool's result, or just its start if it is over `limit` bytes. True in that case."""
@@ -77,8 +77,8 @@ class View(Struct):
         did, shown = "failed" if result.is_error else "succeeded", result.content[: min(limit // 8, 4000)]
         note = (
             f"[The call {did}, but its result of {size} bytes is too large to show whole. "
-            f"Do not repeat the call. "
-            f'To read on, call {READER}(id="m{self.said}", offset={len(shown)}). It begins:]\n{shown}'
+            f'Do not repeat the call. To read on, call {READER}(id="m{self.said}", offset={len(shown)}). '
+            f"It begins:]\n{shown}"
         )
         self.add(Message("tool", (replace(result, content=note),)))
         if not self.offers_reader:
@@ -113,18 +113,13 @@ class View(Struct):
         """An estimate of the next request. `overhead` is the size of its system prompt and tools."""
         count, then = self.counted
         # New text is taken to be dense. The provider's count is believed, unless no text is that sparse.
-        return max(
-            count + (self.size - then) // 3,
-            (self.size + overhead) // 5 if count else (self.size + overhead) // 3,
-        )
+        return max(count + (self.size - then) // 3, (self.size + overhead) // (5 if count else 3))
 
     def set_aside(self, upto: int) -> None:
         for at, message in enumerate(self.messages[:upto]):
             if spare_of(message, size_of(message)):
-                parts = [
-                    _stub(part, self.numbers[at]) if type(part) is ToolResult else part
-                    for part in message.parts
-                ]
+                number = self.numbers[at]
+                parts = [_stub(part, number) if type(part) is ToolResult else part for part in message.parts]
                 self.messages[at] = Message("tool", tuple(parts))
         self._edited(offers_reader=True)
 
@@ -132,7 +127,8 @@ class View(Struct):
         """Whether no summary may replace this message."""
         return self.numbers[at] in self.task or self.messages[at].role == "system"
 
-    def summarise(self, upto: int, summary: Message, offers_reader: bool) -> None:
+    def summarise(self, upto: int, summary: Message, offers_reader: bool, keeps_task: bool) -> None:
+        self.task = self.task if keeps_task else self.task[-1:]
         kept = [at for at in range(upto) if self.is_kept(at)]
         self.messages[:upto] = [*[self.messages[at] for at in kept], summary]
         self.numbers[:upto] = [*[self.numbers[at] for at in kept], SUMMARY]
@@ -186,9 +182,8 @@ def _files(message: Message) -> list[Attachment]:
 def _stub(result: ToolResult, number: int) -> ToolResult:
     start = result.content.partition("It begins:]\n")[2] or result.content
     note = f'[Set aside to save room. To read it again, call {READER}(id="m{number}"). It begins:]\n'
-    return ToolResult(
-        result.call_id, note + start.encode()[:_STUB_LENGTH].decode(errors="ignore"), result.is_error
-    )
+    start = start.encode()[:_STUB_LENGTH].decode(errors="ignore")
+    return ToolResult(result.call_id, note + start, result.is_error)
 
 
 def _unsigned(message: Message) -> Message:
@@ -197,11 +192,8 @@ def _unsigned(message: Message) -> Message:
     The other providers sign a turn by itself, and need their signatures back.
     """
     origin = message.origin
-    if (
-        origin is None
-        or origin.data is None
-        or not (origin.dialect == "messages" or "claude" in origin.model)
-    ):
+    is_claudes = origin and (origin.dialect == "messages" or "claude" in origin.model)
+    if origin is None or origin.data is None or not is_claudes:
         return message
     parts = tuple([part for part in message.parts if type(part) is not Reasoning])
     return Message(message.role, parts or (Text("(no reply)"),))
