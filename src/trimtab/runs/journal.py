@@ -114,6 +114,16 @@ class Journal:
         if self.store.read(self.run_id, self.size):
             self.rebase()
 
+    def claim(self) -> int:
+        """Become the run's driver, and take in what was written before that. Returns the epoch."""
+        epoch = self.store.claim(self.run_id)
+        try:
+            self.catch_up()
+        except BaseException:
+            self.store.release(self.run_id, epoch)
+            raise
+        return epoch
+
     def keep(self) -> None:
         """Remember the state, which must be saved and must not change afterwards."""
         conversation = self.state.created.conversation

@@ -210,6 +210,8 @@ class Run(Generic[T_co]):
         return run
 
     def _stopped(self, deadline: float | None) -> Run[T_co] | None:
+        if self.outcome == "completed" and self.conversation is None:
+            return self  # Nothing can change it any more.
         info = self._store.info(self.id)
         if info is None or info.status in ("finished", "suspended"):
             state = (run := self.reload())._state

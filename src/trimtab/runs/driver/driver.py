@@ -154,7 +154,6 @@ class Driver:
         journal = self._journal
         try:
             await self._claim()
-            await self._waiter.call(journal.store, journal.catch_up)
             if self.may_go_on(reopen, models):
                 await self._take_up(models or turns.switch_in_force(self._agent.models, journal.state))
             return await self._drive()
@@ -169,7 +168,7 @@ class Driver:
         journal, deadline = self._journal, time.monotonic() + _LETTING_GO_SECONDS
         while True:
             try:
-                return await self._waiter.claim(journal, lambda: journal.store.claim(journal.run_id))
+                return await self._waiter.claim(journal, journal.claim)
             except RunBusyError:
                 if self._env.is_worker or time.monotonic() > deadline:
                     raise
