@@ -2,12 +2,13 @@
 
 import hashlib
 import os
+import secrets
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 from urllib.parse import parse_qsl, urlencode
 
 import jinja2
@@ -26,14 +27,14 @@ from trimtab.runs.journal import Snapshot, lineage
 from trimtab.runs.machine.log import Outcome
 from trimtab.runs.machine.standing import Status
 from trimtab.runs.store import RunStore
-from trimtab.runs.stores.protocol import RunInfo
 from trimtab.runs.timeline import call_status
 from trimtab.schema.jsontext import InvalidValue
 from trimtab.ui import forms, text, turns
-from trimtab.ui.gate import Gate, new_base
+from trimtab.ui.gate import Gate
 from trimtab.ui.logs import Logs, Shown
 from trimtab.ui.stalls import Stalls
 
+T = TypeVar("T")
 RUNS_A_PAGE = 50
 INBOX_RUNS_A_PAGE = 20
 ENTRIES_A_PAGE = 200
@@ -43,13 +44,7 @@ _READ_ONLY_SECONDS = 2
 _MOST_COUNTED = 99
 _FORM_BYTES = 8 << 20  # The longest result, percent-encoded, fits.
 _HERE = Path(__file__).parent
-_STATUSES = (
-    (UnknownRunError, 404),
-    (RunError, 409),
-    (ConfigurationError, 400),
-    (InvalidValue, 400),
-    (TrimtabError, 500),
-)
+_STATUSES = {UnknownRunError: 404, RunError: 409, ConfigurationError: 400, InvalidValue: 400}
 
 
 class Inspector:
@@ -63,7 +58,7 @@ class Inspector:
         self._stalls = Stalls(store, self._agents, problems)
         self._user = user
         self._logs = Logs(store.backend)
-        self._base = new_base()
+        self._base = "/" + secrets.token_hex(12)  # Random, for the reason that `gate` gives.
         self._templates = jinja2.Environment(
             loader=jinja2.FileSystemLoader(_HERE / "templates"),
             autoescape=True,
@@ -72,17 +67,7 @@ class Inspector:
             lstrip_blocks=True,
             auto_reload=False,
         )
-        filters: list[Any] = [
-            text.visible,
-            text.prose,
-            text.laid_out,
-            text.arguments,
-            text.number,
-            text.dollars,
-        ]
-        filters += [text.editable, text.settings, text.as_json, turns.bars]
-        filters += [text.duration, text.ago, text.clock, text.sentence, text.is_web_address, call_status]
-        self._templates.filters.update({each.__name__: each for each in filters})
+        self._templates.filters.update(text.FILTERS, bars=turns.bars, call_status=call_status)
         self._templates.globals.update(
             url=self._url,
             agents=self._agents,
@@ -92,6 +77,7 @@ class Inspector:
             seal=forms.seal,
             resume_command=self._resume_command,
             now=time.time,
+            limit=PREVIEW_LENGTH,
         )
 
     def app(self) -> Gate:
@@ -106,9 +92,8 @@ class Inspector:
             Mount("/static", StaticFiles(directory=_HERE / "static")),
         ]
         handlers = dict.fromkeys([TrimtabError, HTTPException], self._error)
-        return Gate(
-            Starlette(routes=[Mount(self._base, routes=routes)], exception_handlers=handlers), self._base
-        )
+        pages = Starlette(routes=[Mount(self._base, routes=routes)], exception_handlers=handlers)
+        return Gate(pages, self._base)
 
     def _url(self, page: str = "", **query: object) -> str:
         """Run ids go in the query, as browsers and servers tidy slashes and dots out of a path."""
@@ -148,35 +133,24 @@ class Inspector:
         if isinstance(error, HTTPException):
             status, why = error.status_code, error.detail
         else:
-            status, why = next(code for kind, code in _STATUSES if isinstance(error, kind)), str(error)
+            status, why = (
+                next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 500),
+                str(error),
+            )
         # It reads nothing from the store, which may be what failed.
         return HTMLResponse(self._templates.get_template("error.html").render(why=why), status)
 
     def _runs(self, request: Request) -> Response:
-        chosen = {
-            name: request.query_params.get(name, "")
-            for name in ("prefix", "agent", "label", "status", "map", "reason")
-        }
-        start = _whole(request, "start") or 0
-        status: Any = chosen["status"] or None
-        is_outcome = status in get_args(Outcome)
-        self._stalls.discover()
+        names = ("prefix", "agent", "label", "status", "map", "reason")
+        chosen = {name: request.query_params.get(name, "") for name in names}
+        filters: dict[str, Any] = {name: chosen[name] or None for name in ("prefix", "map", "reason")}
+        filters["outcome" if chosen["status"] in get_args(Outcome) else "status"] = chosen["status"] or None
         label, _, value = chosen["label"].partition("=")
-        found = self._store.overview(
-            agent_has=chosen["agent"].strip() or None,
-            labels={label: value} if label else None,
-            map=chosen["map"] or None,
-            reason=chosen["reason"] or None,
-            prefix=chosen["prefix"] or None,
-            status=None if is_outcome else status,
-            outcome=status if is_outcome else None,
-            limit=RUNS_A_PAGE + 1,
-            offset=start,
-        )
-        map, location = (
-            self._store.map(chosen["map"]) if chosen["map"] else None,
-            self._store.backend.location,
-        )
+        filters |= {"agent_has": chosen["agent"].strip() or None, "labels": {label: value} if label else None}
+        self._stalls.discover()
+        runs, pager = _paged(request, RUNS_A_PAGE, self._store.overview, **filters)
+        map = self._store.map(chosen["map"]) if chosen["map"] else None
+        location = self._store.backend.location
         return self._page(
             request,
             "runs",
@@ -184,44 +158,35 @@ class Inspector:
             failures=[(each, self._why_ended(each.example)) for each in map.failures] if map else [],
             is_missing=os.path.isabs(location) and not os.path.exists(location),
             quoted=shlex.quote(location),
-            runs=found[:RUNS_A_PAGE],
-            more=len(found) > RUNS_A_PAGE,
-            start=start,
-            step=RUNS_A_PAGE,
+            runs=runs,
             chosen=chosen,
             statuses=get_args(Status),
             outcomes=get_args(Outcome),
+            **pager,
         )
 
     def _why_ended(self, run_id: str) -> str:
+        shown, problem = self._try_load(run_id)
+        return str(shown.run.error or "") if shown else problem
+
+    def _try_load(self, run_id: str) -> tuple[Shown | None, str]:
+        """A run, or why it cannot be read. In a list, one damaged run must not hide the others."""
         try:
-            return str(self._logs.load(run_id).run.error or "")
+            return self._logs.load(run_id), ""
         except (StoreError, UnknownRunError) as error:
-            return str(error)
+            return None, str(error)
 
     def _inbox(self, request: Request) -> Response:
-        start = _whole(request, "start") or 0
         self._stalls.discover()
-        found = self._store.list(waiting=True, limit=INBOX_RUNS_A_PAGE + 1, offset=start)
-        stalled = {info.id: info for info in ([] if start else self._stalls.runs()[:INBOX_RUNS_A_PAGE])}
-        listed = {info.id: info for info in found[:INBOX_RUNS_A_PAGE]} | stalled
-        return self._page(
-            request,
-            "inbox",
-            items=[
-                self._inbox_item(info) for info in sorted(listed.values(), key=lambda info: -info.created_at)
-            ],
-            stalled=stalled,
-            more=len(found) > INBOX_RUNS_A_PAGE,
-            start=start,
-            step=INBOX_RUNS_A_PAGE,
+        found, pager = _paged(request, INBOX_RUNS_A_PAGE, self._store.list, waiting=True)
+        stalled = (
+            {} if pager["start"] else {info.id: info for info in self._stalls.runs()[:INBOX_RUNS_A_PAGE]}
         )
-
-    def _inbox_item(self, info: RunInfo) -> tuple[RunInfo, Shown | None, str | None]:
-        try:
-            return info, self._logs.load(info.id), None
-        except (StoreError, UnknownRunError) as error:  # One damaged run must not hide the others.
-            return info, None, str(error)
+        listed = sorted(
+            ({info.id: info for info in found} | stalled).values(), key=lambda info: -info.created_at
+        )
+        items = [(info, *self._try_load(info.id)) for info in listed]
+        return self._page(request, "inbox", items=items, stalled=stalled, **pager)
 
     def _run(self, request: Request) -> Response:
         shown = self._logs.load(request.query_params.get("id", ""))
@@ -231,17 +196,9 @@ class Inspector:
         latest = 0 if total <= ENTRIES_A_PAGE // 2 else total - ENTRIES_A_PAGE // 4
         asked = _whole(request, "start")
         start = latest if asked is None or asked >= total else asked
-        return self._page(
-            request,
-            "run",
-            shown=shown,
-            root=self._logs.load(lineage(self._store.backend, shown.info.id)[-1])
-            if shown.info.parent
-            else shown,
-            start=start,
-            step=ENTRIES_A_PAGE,
-            limit=PREVIEW_LENGTH,
-        )
+        info = shown.info
+        root = self._logs.load(lineage(self._store.backend, info.id)[-1]) if info.parent else shown
+        return self._page(request, "run", shown=shown, root=root, start=start, step=ENTRIES_A_PAGE)
 
     def _entry(self, request: Request) -> Response:
         shown, index = self._logs.load(request.query_params.get("id", "")), _whole(request, "n") or 0
@@ -265,25 +222,16 @@ class Inspector:
             doubt=doubt,
             lines=[("same", line) for line in lines],
             changes=turns.difference(before, lines),
-            limit=PREVIEW_LENGTH,
             most=LINES_A_PAGE,
         )
 
     def _conversation(self, request: Request) -> Response:
-        id, start = request.query_params.get("id", ""), _whole(request, "start") or 0
-        found = self._store.list(conversation=id, limit=INBOX_RUNS_A_PAGE + 1, offset=start)
+        id = request.query_params.get("id", "")
+        found, pager = _paged(request, INBOX_RUNS_A_PAGE, self._store.list, conversation=id)
         if not found:
             raise HTTPException(404, f"There is no conversation {id!r}, or none that goes back so far.")
-        return self._page(
-            request,
-            "conversation",
-            id=id,
-            chain=[self._logs.load(info.id) for info in reversed(found[:INBOX_RUNS_A_PAGE])],
-            more=len(found) > INBOX_RUNS_A_PAGE,
-            start=start,
-            step=INBOX_RUNS_A_PAGE,
-            limit=PREVIEW_LENGTH,
-        )
+        chain = [self._logs.load(info.id) for info in reversed(found)]
+        return self._page(request, "conversation", id=id, chain=chain, **pager)
 
     async def _decide(self, request: Request) -> Response:
         body = bytearray()
@@ -309,6 +257,15 @@ class Inspector:
         run_id = forms.decide(family[-1], agent, form, self._user) or family[0].id
         self._stalls.watch(run_id)
         return run_id
+
+
+def _paged(
+    request: Request, step: int, find: Callable[..., Sequence[T]], **filters: Any
+) -> tuple[Sequence[T], dict[str, int]]:
+    """The rows of the page that is asked for, and the values that its pager needs."""
+    start = _whole(request, "start") or 0
+    found = find(limit=step + 1, offset=start, **filters)
+    return found[:step], {"start": start, "step": step, "more": len(found) > step}
 
 
 def _whole(request: Request, name: str) -> int | None:

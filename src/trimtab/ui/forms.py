@@ -79,9 +79,8 @@ def decide(snapshot: Snapshot, agent: Definition | None, form: Mapping[str, str]
     if form.get("seal") != seal(state, call) or (call is None) != (action in ("cancel", "resume", "fork")):
         raise _stale(run.id)
     text = form.get("text", "").replace("\r\n", "\n")  # Browsers send every line break as CRLF.
-    if (
-        call and call.choices and action == "provide"
-    ):  # A choice is sent by number, so no browser can alter it.
+    # A choice is sent by its number, so that no browser can alter it.
+    if call and call.choices and action == "provide":
         text = {str(n): choice for n, choice in enumerate(call.choices)}.get(form.get("choice", ""), text)
     if state.config and len(text.encode()) > (limit := state.config.result_bytes):
         raise ConfigurationError(f"The text is over the limit of {limit:,} bytes. Shorten it.")

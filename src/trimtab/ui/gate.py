@@ -28,10 +28,6 @@ _HEADERS = {
 }
 
 
-def new_base() -> str:
-    return "/" + secrets.token_hex(12)
-
-
 class Gate:
     """Wraps the whole application, so that errors and static files get the same checks and headers."""
 

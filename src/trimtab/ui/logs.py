@@ -22,6 +22,8 @@ _KEPT_BYTES = 256 << 20
 
 
 class Log(Struct, frozen=True):
+    """What is kept of a run between requests. `size` is in bytes."""
+
     created_at: float
     size: int
     events: list[log.Event]
@@ -30,6 +32,8 @@ class Log(Struct, frozen=True):
 
 
 class Shown(Struct, frozen=True):
+    """All that a page needs of one run."""
+
     info: RunInfo
     run: Run[object]
     snapshot: Snapshot
@@ -44,15 +48,15 @@ class Logs:
         self._systems: dict[tuple[str, int], str | None] = {}
         self._lock = threading.Lock()
 
-    def info(self, run_id: str) -> RunInfo:
+    def _info(self, run_id: str) -> RunInfo:
         if (info := self._store.info(run_id)) is None:
             raise unknown_run(run_id, self._store.location)
         return info
 
     def load(self, run_id: str) -> Shown:
-        info = self.info(run_id)
+        info = self._info(run_id)
         while (current := self._read(info)) is None:
-            info = self.info(run_id)
+            info = self._info(run_id)
         self._keep(run_id, current)
         journal = Journal(self._store, run_id, current.state)
         # A log that has grown since `info` was read had a driver then.
@@ -64,10 +68,8 @@ class Logs:
         try:
             return past.request(self._store, shown.info.id, shown.events, turn, None), None
         except RequestChangedError as error:
-            return (
-                error.plan,
-                "Another release, or other providers, sent it. This is what would be sent today.",
-            )
+            doubt = "Another release, or other providers, sent it. This is what would be sent today."
+            return error.plan, doubt
 
     def system_sent(self, shown: Shown, turn: int) -> str | None:
         """The system prompt of a turn's request. None if that cannot be rebuilt."""
@@ -100,7 +102,7 @@ class Logs:
         else:
             size, events = kept.size, kept.events
         records = self._store.read(info.id, len(events))
-        if self.info(info.id).created_at != info.created_at:
+        if self._info(info.id).created_at != info.created_at:
             return None
         events = events + log.decode(info.id, records)
         return Log(info.created_at, size + sum(map(len, records)), events, *timeline(events))

@@ -73,10 +73,8 @@ def arguments(text: str) -> list[tuple[str, str, bool]] | None:
 
 def settings(intent: OperationIntent) -> str:
     """As JSON, those that were set."""
-    given, unset = (
-        msgspec.to_builtins(replace(intent, cache_by_default=False)),
-        msgspec.to_builtins(OperationIntent()),
-    )
+    given = msgspec.to_builtins(replace(intent, cache_by_default=False))
+    unset = msgspec.to_builtins(OperationIntent())
     return as_json({name: value for name, value in given.items() if value != unset.get(name)})
 
 
@@ -117,3 +115,7 @@ def clock(at: float, layout: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
         return time.strftime(layout, time.localtime(at))
     except (OverflowError, OSError, ValueError):  # As for an approval that may wait for ever.
         return "never"
+
+
+_FOR_TEXT = (visible, prose, sentence, is_web_address, laid_out, arguments, settings, as_json, editable)
+FILTERS = {each.__name__: each for each in (*_FOR_TEXT, number, dollars, duration, ago, clock)}

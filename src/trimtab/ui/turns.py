@@ -3,13 +3,12 @@
 import difflib
 from collections.abc import Sequence
 from decimal import Decimal
-from functools import reduce
 from os.path import commonprefix
 from typing import Any
 
 from msgspec import Struct
 
-from trimtab.core.response import Plan, Usage, plus
+from trimtab.core.response import Plan, Usage, total
 from trimtab.runs.machine import log
 from trimtab.ui.text import laid_out
 
@@ -33,7 +32,7 @@ def bars(events: Sequence[log.Event]) -> list[Bar]:
     for at in range(0, len(replies), size):
         some = replies[at : at + size]
         usage = sum([each.usage for each in some[1:]], some[0].usage)
-        found.append(Bar(at + 1, at + len(some), usage, reduce(plus, [each.cost for each in some])))
+        found.append(Bar(at + 1, at + len(some), usage, total(each.cost for each in some)))
     return found
 
 
