@@ -1,24 +1,34 @@
-"""Finding a user's agent, or another object, by `module:name` or `path/to/file.py:name`."""
+"""The user's code that a command names, as `module:name` or `path/to/file.py:name`: mostly, their agent."""
 
 from __future__ import annotations
 
+import ast
+import importlib
 import inspect
 import os
-from collections.abc import Callable, Sequence
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+from warnings import catch_warnings
 
-from trimtab.cli import options
-from trimtab.cli.modules import failure, import_module, split_name
-from trimtab.client.client import Client, default_client, set_default_client
+from trimtab.cli.errors import message
 from trimtab.core.errors import ConfigurationError
-from trimtab.runs.agent import Agent
+
+if TYPE_CHECKING:
+    from trimtab.runs.agent import Agent
 
 
-def load_agent(spec: str, store: str | None = None) -> Agent[Any]:
+def load_agent(spec: str, store: str | None) -> Agent[Any]:
     """Without a name, the module's only agent."""
-    where, name = split_name(spec)
-    module = import_module(where)
+    from trimtab.runs.agent import Agent
+
+    where, name = _split(spec)
+    module = _import(where)
     agents = {key: value for key, value in vars(module).items() if isinstance(value, Agent)}
     if not name and len(agents) == 1:
         (name,) = agents
@@ -31,9 +41,16 @@ def load_agent(spec: str, store: str | None = None) -> Agent[Any]:
     return found.using(store=store)
 
 
-def load_function(spec: str) -> Callable[..., Any]:
-    where, name = split_name(spec)
-    found: object = getattr(import_module(where), name, None)
+def load_type(spec: str) -> Any:
+    where, name = _split(spec)
+    if (found := getattr(_import(where), name, None)) is None:
+        raise ConfigurationError(f"{where} has no class {name!r}. Write it as file.py:Class.")
+    return found
+
+
+def load_function(spec: str) -> Callable[..., object]:
+    where, name = _split(spec)
+    found: object = getattr(_import(where), name, None)
     if not callable(found):
         raise ConfigurationError(
             f"{spec} names no function. Write it as module:function or file.py:function."
@@ -41,10 +58,11 @@ def load_function(spec: str) -> Callable[..., Any]:
     return found
 
 
-def make_context(spec: str, *run_id: str) -> object:
+def make_context(spec: str | None, *run_id: str) -> object:
     """Like a worker's, the function takes nothing, or the run's id if there is one."""
-    make: Callable[..., object] = load_function(spec)
-    if inspect.iscoroutinefunction(make):
+    if not spec:
+        return None
+    if inspect.iscoroutinefunction(make := load_function(spec)):
         raise ConfigurationError(f"{spec} is async, which only a worker can await. Give a plain function.")
     try:
         inspect.signature(make).bind()
@@ -55,20 +73,70 @@ def make_context(spec: str, *run_id: str) -> object:
     try:
         return make()
     except Exception as error:
-        raise failure(spec, error) from error
+        raise _failure(spec, error) from error
 
 
-def connect(agents: Sequence[Agent[Any]], given: options.Options) -> None:
-    """Apply the connection options to every agent that has no client of its own."""
-    shared = default_client()
-    flags = given["base_url"] or given["allow_http"] or given["strict"] or given["retries"] is not None
-    profile = given["profile"] not in (None, os.environ.get("TRIMTAB_PROFILE"))
-    for agent in agents:
-        if (flags or profile) and agent.client is not shared:
+def spec_of(agent: str) -> str | None:
+    """`file.py:variable`, if just one file in this folder makes an agent of this name. No code is run."""
+    found = []
+    for path in Path().glob("*.py"):
+        with suppress(OSError, SyntaxError, ValueError, RecursionError), catch_warnings(action="ignore"):
+            source = path.read_bytes() if path.is_file() else b""
+            for node in ast.parse(source).body if agent.encode() in source else ():
+                match node:
+                    case ast.Assign([ast.Name(name)], ast.Call() as call) | ast.AnnAssign(
+                        ast.Name(name), _, ast.Call() as call
+                    ):
+                        is_named = f"name={agent!r}" in map(ast.unparse, call.keywords)
+                        if is_named and ast.unparse(call.func).endswith("Agent"):
+                            found.append(f"{path}:{name}")
+    return found[0] if len(found) == 1 else None
+
+
+def _split(spec: str) -> tuple[str, str]:
+    where, colon, name = spec.rpartition(":")
+    return (where, name) if colon and not name.endswith(".py") else (spec, "")
+
+
+def _import(where: str) -> ModuleType:
+    name, folder, is_file = where, os.getcwd(), where.endswith(".py")
+    if is_file:
+        if not os.path.isfile(where):
+            raise ConfigurationError(f"There is no file {where}. Give its path from {os.getcwd()}.")
+        name, folder = _module_of(where)
+    if not all(part and "/" not in part for part in name.split(".")):
+        raise ConfigurationError(f"{where!r} is not a module. Write module:agent or path/to/file.py:agent.")
+    sys.path[:0] = [folder, os.getcwd()]
+    try:
+        module = importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise ConfigurationError(
-                f"The agent {agent.name!r} has a client of its own, which --base-url, --allow-http, "
-                "--profile, --strict and --retries cannot change. Set them where that Client is made."
-            )
-    names = given.get("model") or [name for agent in agents for name in agent.models]
-    providers = options.providers_of(names) if given["base_url"] else set()
-    set_default_client(Client(**options.client_options(given, providers)))
+                f"There is no module {name!r} in {folder} or installed. "
+                "Write module:agent or path/to/file.py:agent."
+            ) from None
+        raise _failure(f"Importing {where}", error) from error
+    if is_file and os.path.realpath(getattr(module, "__file__", None) or "") != os.path.realpath(where):
+        raise ConfigurationError(f"{where} has the name of another module, {name!r}. Rename the file.")
+    return module
+
+
+def _module_of(path: str) -> tuple[str, str]:
+    """Its name and the folder to import it from. Within a package, relative imports then work."""
+    folder, name = os.path.split(os.path.abspath(path).removesuffix(".py"))
+    while os.path.isfile(os.path.join(folder, "__init__.py")) and os.path.basename(folder):
+        folder, package = os.path.split(folder)
+        name = f"{package}.{name}"
+    return name.removesuffix(".__init__"), folder
+
+
+def _failure(doing: str, error: BaseException) -> ConfigurationError:
+    """A fault in the user's code, with the last line of theirs that ran."""
+    ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(os.__file__), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [f for f in frames if not f.filename.startswith(ours) and "site-packages" not in f.filename]
+    place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
+    what = str(error) if isinstance(error, ConfigurationError) else message(error)
+    return ConfigurationError(
+        f"{doing} failed{place}: {type(error).__name__}: {what}\nSet TRIMTAB_DEBUG=1 for the traceback."
+    )

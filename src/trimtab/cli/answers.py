@@ -24,7 +24,7 @@ from trimtab.client.client import Client, preparer_of
 from trimtab.client.setup import checked_system
 from trimtab.core.errors import ConfigurationError
 from trimtab.core.messages import Message, as_messages
-from trimtab.runs.agent import Agent, parts
+from trimtab.runs.agent import parts
 from trimtab.runs.identity import checked_labels
 from trimtab.runs.machine import log
 from trimtab.runs.map.driving import Map
@@ -52,10 +52,9 @@ def _digest(data: bytes, length: int) -> str:
 
 
 def key_of(prompt: str | Message) -> str:
-    is_text = isinstance(prompt, str)
-    return _digest(
-        str(prompt).encode(errors="backslashreplace") if is_text else msgspec.json.encode(prompt), 16
-    )
+    if isinstance(prompt, str):
+        return _digest(prompt.encode(errors="backslashreplace"), 16)
+    return _digest(msgspec.json.encode(prompt), 16)
 
 
 def job_id(client: Client, models: Sequence[str], given: options.Options) -> str:
@@ -85,25 +84,12 @@ class MapJob:
 
     def __init__(self, keys: Sequence[str | None], given: options.Options) -> None:
         """`keys` has each row's `key_of`, or None if it has nothing to ask."""
-        models = options.models(given)
-        client = options.client(given, options.providers_of(models))
-        self._agent: Agent[Any] = Agent(
-            models,
-            name="map",
-            answer=given["schema"],
-            client=client,
-            store=given["store"],
-            **options.settings(given),
-        )
-        self.keys, self.schema = keys, self._agent.answer_schema
-        self._id = job_id(client, models, given | {"schema": self.schema})
+        self._agent = agent = options.plain_agent("map", given, given["store"])
+        self.keys, self.schema = keys, agent.answer_schema
+        self._id = job_id(agent.client, agent.models, given | {"schema": self.schema})
+        batching = {"batch": given["batch"], "wait": not given["no_wait"], "resend": given["resend"]}
         self._map = Map(
-            *parts(self._agent, labels=given["labels"]),
-            given["concurrency"],
-            given["max_cost"],
-            batch=given["batch"],
-            wait=not given["no_wait"],
-            resend=given["resend"],
+            *parts(agent, labels=given["labels"]), given["concurrency"], given["max_cost"], **batching
         )
         self._batch, self._labels = given["batch"], given["labels"]
         self.cap = self._map.cap
@@ -124,9 +110,7 @@ class MapJob:
         if self.cap and not given["dry_run"]:
             rounds = [each for each in self._costs if self._fresh in (None, each)]
             unknown = repeat(None, sum(self._unpriced[each] for each in rounds))
-            self.cap.open(
-                *parts(self._agent), [*(self._costs[each] for each in rounds), *unknown], self.in_batches
-            )
+            self.cap.open(*parts(agent), [*(self._costs[each] for each in rounds), *unknown], self.in_batches)
 
     def runs(self, keys: Iterable[str]) -> dict[str, Run[Any]]:
         """The runs of those prompts that have finished, read with one query."""
@@ -248,7 +232,7 @@ class MapJob:
 
 
 def _unchanged(lot: dict[str, Prompter], key: str) -> str | Message:
-    """An answer is stored under its prompt's digest, so it must be the answer to that prompt."""
+    """The prompt, checked against its digest, since the answer will be stored under that."""
     if key_of(prompt := lot[key]()) != key:
         raise ConfigurationError("An attached file has changed since the command began.")
     return prompt

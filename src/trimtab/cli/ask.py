@@ -1,13 +1,12 @@
-"""`trimtab ask`."""
+"""`trimtab ask`, and `trimtab plan`, which shows what it would send."""
 
 from __future__ import annotations
 
-import logging
 import os
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
+import msgspec
 from msgspec.structs import replace
 
 from trimtab.cli import conversation, options, output, prompts
@@ -16,21 +15,24 @@ from trimtab.cli.errors import Exit
 from trimtab.core.errors import TrimtabError
 from trimtab.core.events import ReasoningDelta, TextDelta
 from trimtab.core.model_errors import AnswerError
-from trimtab.core.response import Adjustment, Response
+from trimtab.core.response import Response
+from trimtab.providers.address import named_addresses
 
 if TYPE_CHECKING:
     from trimtab.client.client import Client
+    from trimtab.core.messages import Origin
+    from trimtab.core.routes import Resolution
     from trimtab.providers.streams import Stream
     from trimtab.runs.run import Run
 
-continuing = click.option("-c", "--continue", "continued", is_flag=True, help="Go on from the last reply.")
+_continuing = options.flag("-c", "--continue", "continued", help="Go on from the last reply.")
 _UNFINISHED = {
     "length": "The reply was cut at the output limit. Raise --max-output-tokens, or go on with --continue.",
     "pause": "The provider paused before the reply's end. Go on with --continue.",
 }
 
 
-def prepare(given: options.Options) -> tuple[Client, Saved]:
+def _prepare(given: options.Options) -> tuple[Client, Saved]:
     """The conversation to send, ending in the new prompt. Options beat what the last one had."""
     last = conversation.load() if given["continued"] else Saved()
     given["model"] = given["model"] or last.models
@@ -38,32 +40,22 @@ def prepare(given: options.Options) -> tuple[Client, Saved]:
         given["system"] = last.system
     models = options.models(given)
     providers = options.providers_of(models)
-    urls = {name: url for name, url in options.standing_addresses().items() if name in providers}
+    urls = {name: url for name, url in named_addresses(os.environ).items() if name in providers}
     urls |= last.base_urls | options.addresses(given["base_url"], providers)
     given["base_url"] = [f"{name}={url}" for name, url in urls.items()]
     client = options.client(given, providers)
     prompt = prompts.read_prompt(given["words"], given["attach"])
-    logging.getLogger("trimtab").addFilter(not_an_adjustment)
+    output.mute_adjustments()
     return client, Saved(tuple(models), given["system"], urls, last.messages).plus(prompt)
-
-
-def not_an_adjustment(record: logging.LogRecord) -> bool:
-    """They are printed from the result instead, which has them all."""
-    return not any(isinstance(value, Adjustment) for value in record.args or ())
-
-
-def show_adjustments(adjustments: Sequence[Adjustment]) -> None:
-    for adjustment in adjustments:
-        output.note(f"Adjusted {output.one_line(str(adjustment))}", fg="yellow")
 
 
 @click.command(short_help="Ask a model, and stream its reply.")
 @prompts.arguments
-@continuing
+@_continuing
 @options.request
-@click.option("--show-reasoning", is_flag=True, help="Print the model's reasoning on standard error.")
-@click.option("--no-stream", is_flag=True, help="Wait for the whole reply.")
-@click.option("--no-save", is_flag=True, help="Keep nothing on disk, so this cannot be continued.")
+@options.flag("--show-reasoning", help="Print the model's reasoning on standard error.")
+@options.flag("--no-stream", help="Wait for the whole reply.")
+@options.flag("--no-save", help="Keep nothing on disk, so this cannot be continued.")
 @options.quiet
 @options.as_json
 def ask(**given: Any) -> Exit:
@@ -79,7 +71,7 @@ def ask(**given: Any) -> Exit:
       trimtab ask -m vllm:qwen3 --base-url http://gpu:8000/v1 'Hello'
     """
     given["retries"] = 2 if given["retries"] is None else given["retries"]  # A run would wait far longer.
-    client, talk = prepare(given)
+    client, talk = _prepare(given)
     settings, schema = options.settings(given), given["schema"]
     # A typed answer is printed only once it is known to be valid.
     is_whole = schema is not None or given["as_json"] or given["no_stream"]
@@ -99,14 +91,14 @@ def ask(**given: Any) -> Exit:
     except AnswerError as error:
         if given["as_json"]:
             output.show_json(_record(error.response))
-        _show_costs(error.response, given["quiet"])
+        _show_spent(error.response.plan.resolution, error.response, given)
         raise
     finally:
         flow.end()
 
     for line in () if given["as_json"] else output.sources(response.message):
         output.note(line)
-    _show_costs(response, given["quiet"])
+    _show_spent(response.plan.resolution, response, given)
     if response.text and not given["no_save"]:  # Providers refuse a history with an empty turn.
         conversation.save(talk.plus(response.message))
     if response.finish_reason == "stop":
@@ -122,8 +114,10 @@ def _go_on(client: Client, talk: Saved, given: options.Options) -> Exit:
     from trimtab.runs.events import Restarted, TurnFinished
     from trimtab.runs.identity import new_id
 
-    settings: options.Options = dict(options.settings(given))
-    agent = Agent(talk.models, name="ask", client=client, store=conversation.store_path(), **settings)
+    settings = options.settings(given)
+    agent: Agent[str] = Agent(
+        talk.models, name="ask", client=client, store=conversation.store_path(), **settings
+    )
     sent, held, last = talk.to_send(), talk.messages, agent.store.list(limit=1)
     if isinstance(held, Stored) and last and last[0].id == held.run:
         id, (*history, prompt) = last[0].conversation, held.since
@@ -144,8 +138,7 @@ def _go_on(client: Client, talk: Saved, given: options.Options) -> Exit:
         raise run.error
     for line in output.sources(reply) if reply else ():
         output.note(line)
-    route = reply.origin if reply else None
-    _show_spent(f"{route.provider}:{route.model}" if route else talk.models[0], run, given["quiet"])
+    _show_spent(reply.origin if reply else None, run, given)
     if reply and reply.text:
         is_replaced = not os.path.exists(conversation.store_path())  # By another `ask`, meanwhile.
         conversation.save(replace(talk, messages=(*sent, reply) if is_replaced else Stored(run.id)))
@@ -180,13 +173,43 @@ def _record(response: Response[Any]) -> dict[str, Any]:
     }
 
 
-def _show_costs(response: Response[Any], quiet: bool) -> None:
-    route = response.plan.resolution
-    _show_spent(f"{route.provider}:{route.model}", response, quiet)
+def _show_spent(
+    route: Resolution | Origin | None, result: Response[Any] | Run[Any], given: options.Options
+) -> None:
+    output.show_adjustments(result.adjustments)
+    if not given["quiet"]:
+        model = f"{route.provider}:{route.model}" if route else options.models(given)[0]
+        output.note(f"{model} · {output.spent(result.usage, result.cost)}", dim=True)
 
 
-def _show_spent(model: str, result: Response[Any] | Run[Any], quiet: bool) -> None:
-    show_adjustments(result.adjustments)
-    if not quiet:
-        spent = output.spent(result.usage.input_tokens, result.usage.output_tokens, result.cost)
-        output.note(f"{model} · {spent}", dim=True)
+@click.command(short_help="Show the request that ask would send.")
+@prompts.arguments
+@_continuing
+@options.request
+@options.flag("--no-stream", help="As for ask.")
+@options.as_json
+def plan(**given: Any) -> None:
+    """Show the request that `trimtab ask` would send. It calls no model and needs no key.
+
+    The body goes to standard output; the address and adjustments go to standard error.
+
+    \b
+      trimtab plan -m anthropic:claude-sonnet-5-6 --reasoning high --temperature 0 'Hello'
+      trimtab plan -m openai:gpt-6-luna --schema person.json 'Invent someone' | jq .text
+    """
+    client, talk = _prepare(given)
+    stream = given["schema"] is None and not given["no_stream"]
+    settings = options.settings(given)
+    made = client.plan(talk.models, talk.to_send(), answer=given["schema"], stream=stream, **settings)
+    body = msgspec.Raw(made.content)
+    if given["as_json"]:
+        shown = {
+            "resolution": made.resolution,
+            "url": made.url,
+            "body": body,
+            "adjustments": made.adjustments,
+        }
+        return output.show_json(shown)
+    output.note(f"POST {made.url}", bold=True)
+    output.show_json(body)
+    output.show_adjustments(made.adjustments)

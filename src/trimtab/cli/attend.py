@@ -26,7 +26,8 @@ class Watcher:
         self, agent: Agent[Any], context: object, given: options.Options, models: Sequence[str] = ()
     ) -> None:
         self._agent, self._context, self._models = agent, context, models or None
-        self._watched = sys.stderr.isatty() and not given["quiet"]
+        self._quiet = given["quiet"]
+        self._watched = sys.stderr.isatty() and not self._quiet
         self._live_text = output.on_terminal() and not given.get("as_json") and agent.answer_schema is None
         self._showed_answer = False
 
@@ -84,6 +85,12 @@ class Watcher:
         elif answer is not None and not isinstance(answer, str):
             output.show_json(answer)
 
+    def show_standing(self, run: Run[Any], again: str, spec: str | None) -> None:
+        """Say how the run stopped, and what moves it on. `again` is how to resume it."""
+        if not self._quiet:
+            output.note(standing.headline(run), dim=True)
+        standing.show_next(run, self._agent.store, output.note, again, spec)
+
 
 def _remark(event: events.RunEvent) -> str | None:
     match event:
@@ -104,23 +111,22 @@ def _ask(run: Run[Any]) -> bool:
             if not (_answer(run, call, choices[call.id]) if call.id in choices else _approve(run, call)):
                 return False
         except StaleDecisionError as error:  # Someone else decided while the question stood.
-            output.note(message(error), fg="yellow")
+            output.warn(message(error))
     return True
 
 
 def _approve(run: Run[Any], call: Call) -> bool:
-    output.note(f"\nCall {call.id} awaits approval:", fg="yellow", bold=True)
-    output.note(standing.call_text(call))
-    while (reply := standing.ask_person("Run it? [y]es, [n]o, [e]dit, [l]ater:")) is not None:
+    standing.show_call(call, "awaits approval", output.note)
+    while (reply := output.ask_person("Run it? [y]es, [n]o, [e]dit, [l]ater:")) is not None:
         match reply.lower():
             case "y" | "yes":
                 run.approve(call.id, by=standing.user_name())
                 return True
             case "n" | "no":
-                reason = standing.ask_person("Tell the model why (optional):") or ""
+                reason = output.ask_person("Tell the model why (optional):") or ""
                 run.reject(call.id, reason, by=standing.user_name())
                 return True
-            case "e" | "edit" if text := standing.ask_person("Run it with these arguments changed (JSON):"):
+            case "e" | "edit" if text := output.ask_person("Run it with these arguments changed (JSON):"):
                 try:
                     run.approve(call.id, by=standing.user_name(), arguments=standing.edits(text))
                     return True
@@ -131,25 +137,21 @@ def _approve(run: Run[Any], call: Call) -> bool:
     return False
 
 
-def _show_question(call: Call, choices: Sequence[str]) -> None:
+def _answer(run: Run[Any], call: Call, choices: Sequence[str]) -> bool:
     question = call.arguments.get("question") or standing.call_text(call)
     # Indented, so that the model's text cannot pass for the command's own.
     output.note("\nThe agent asks:", fg="yellow", bold=True)
     for line in output.harmless(str(question)).splitlines():
         output.note(f"  {line}")
-    for number, choice in enumerate(choices, 1):
+    numbered = {str(number): choice for number, choice in enumerate(choices, 1)}
+    for number, choice in numbered.items():
         output.note(f"  {number}. {output.one_line(choice)}")
-
-
-def _answer(run: Run[Any], call: Call, choices: Sequence[str]) -> bool:
-    _show_question(call, choices)
-    # A choice that is itself a number beats the number of another.
-    numbered = {str(number): choice for number, choice in enumerate(choices, 1)} | {
-        each: each for each in choices
-    }
-    while reply := standing.ask_person("Your answer (empty for later):"):
+    while reply := output.ask_person("Your answer (empty for later):"):
         try:
-            run.provide(call.id, numbered.get(reply, reply), by=standing.user_name())
+            # A choice that is itself a number beats the number of another.
+            run.provide(
+                call.id, reply if reply in choices else numbered.get(reply, reply), standing.user_name()
+            )
             return True
         except InvalidValue as error:
             output.error(message(error))

@@ -24,9 +24,9 @@ from trimtab.runs.store import RunStore
 
 
 @click.command(short_help="Talk with a model or an agent.")
-@click.argument("spec", metavar="[MODULE:AGENT]", required=False, type=click.Path(readable=False))
+@options.agent_spec("spec", metavar="[MODULE:AGENT]", required=False)
 @click.option("--id", help="Name the conversation, or go on with it.")
-@options.labels("Say whose conversation it is.")
+@options.labels(help="Say whose conversation it is. Can be repeated.")
 @options.context
 @options.request
 @options.store
@@ -45,14 +45,14 @@ def chat(spec: str | None, id: str | None, **given: Any) -> Exit:
     if id is None:
         id = new_id()
         words[2:2] = ["--id", id]
-    with redirect_stdout(sys.stderr):  # What the agent's own code prints must not mix with the replies.
-        agent = _named_agent(spec, given) if spec else _model_agent(id, given)
-        session = _Chat(agent, id, spec, shlex.join(words), given)
-        try:
-            return session.talk()
-        finally:
-            if not given["quiet"] and agent.store.list(conversation=id, limit=1):
-                output.note(f"\nTo go on with this conversation: {shlex.join(words)}", dim=True)
+    output.divert_prints()
+    agent = _named_agent(spec, given) if spec else _model_agent(id, given)
+    session = _Chat(agent, id, spec, shlex.join(words), given)
+    try:
+        return session.talk()
+    finally:
+        if not given["quiet"] and agent.store.list(conversation=id, limit=1):
+            output.note(f"\nTo go on with this conversation: {shlex.join(words)}", dim=True)
 
 
 def _named_agent(spec: str, given: options.Options) -> Agent[Any]:
@@ -60,9 +60,7 @@ def _named_agent(spec: str, given: options.Options) -> Agent[Any]:
         raise click.UsageError(
             f"An agent has its own settings. Set {', '.join(unused)} where {spec} is made."
         )
-    agent = agents.load_agent(spec, given["store"])
-    agents.connect([agent], given)
-    return agent.using(model=given["model"] or None)
+    return options.named_agents([spec], given)[0].using(model=given["model"] or None)
 
 
 def _model_agent(id: str, given: options.Options) -> Agent[Any]:
@@ -72,27 +70,24 @@ def _model_agent(id: str, given: options.Options) -> Agent[Any]:
         if config := Journal.read(store.backend, last.id).state.config:
             given["model"] = given["model"] or config.models
             given["system"] = logged_setup(config).system if given["system"] is None else given["system"]
-    models = options.models(given)
-    client = options.client(given, options.providers_of(models))
-    settings: options.Options = dict(options.settings(given))
-    return Agent(models, name="chat", answer=given["schema"], client=client, store=store, **settings)
+    return options.plain_agent("chat", given, store)
 
 
 class _Chat:
     def __init__(
         self, agent: Agent[Any], id: str, spec: str | None, again: str, given: options.Options
     ) -> None:
-        self._agent, self._spec, self._again, self._quiet = agent, spec, again, given["quiet"]
+        self._agent, self._spec, self._again = agent, spec, again
         self._chat = agent.conversation(id, labels=given["labels"])
-        self._context = agents.make_context(given["context"], id) if given["context"] else None
+        self._context = agents.make_context(given["context"], id)
         self._watcher = attend.Watcher(agent, self._context, given)
 
     def talk(self) -> Exit:
-        """A person can mend what goes wrong, and so stays. A pipe stops, since its next line could not."""
+        """Send each line. After a failure a person can try again, but piped input stops."""
         is_typed, code = output.can_ask(), Exit.DONE
         if (last := self._last()) and last.outcome == "completed" and is_typed:
             self._watcher.show_answer(last)
-        # A new message would withdraw what is open, so that comes first.
+        # Go on with an unfinished run first, since a new message would withdraw its open calls.
         run = self._exchange("") if last and (last.outcome in (None, "failed") or last.uncertain) else None
         lines = _typed() if is_typed else _piped()
         while True:
@@ -126,7 +121,7 @@ class _Chat:
         except KeyboardInterrupt:
             if not output.can_ask():
                 raise
-            output.note("\nStopped.", fg="yellow")
+            output.warn("\nStopped.")
             with suppress(StaleDecisionError):  # It has just finished.
                 # Left open, it would be taken up by a worker.
                 run = (last := self._last()) and last.cancel(standing.user_name())
@@ -134,10 +129,7 @@ class _Chat:
                 return None
         if run:
             watcher.show_answer(run, end="\n")
-            if not self._quiet:
-                output.note(standing.headline(run), dim=True)
-            again = "press Enter" if output.can_ask() else self._again
-            standing.show_next(run, self._agent.store, output.note, again, self._spec)
+            watcher.show_standing(run, "press Enter" if output.can_ask() else self._again, self._spec)
         return run
 
 

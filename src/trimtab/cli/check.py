@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
-from functools import reduce
 from typing import Any, Literal
 
 import click
 from msgspec import Struct
 
-from trimtab.cli import completion, options, output, standing
-from trimtab.cli.ask import not_an_adjustment
+from trimtab.cli import completion, options, output
 from trimtab.cli.errors import Exit, message
 from trimtab.client.client import Client, preparer_of
 from trimtab.core.errors import ConfigurationError, TrimtabError
@@ -21,7 +18,7 @@ from trimtab.core.events import TextDelta
 from trimtab.core.messages import Message
 from trimtab.core.model_errors import AnswerError, ModelError
 from trimtab.core.process import finish
-from trimtab.core.response import Adjustment, Plan, Response, Usage, plus
+from trimtab.core.response import Adjustment, Plan, Response, Usage, plus, total
 from trimtab.fit.capabilities import EFFORTS
 from trimtab.metadata.pricing import price
 from trimtab.wire.replay import unseal
@@ -129,11 +126,9 @@ def _tools(probe: _Probe) -> str:
     if second.plan.adjustments != first.plan.adjustments:
         raise _Fault("The second turn went through only after a change to the request.")
     sealed = unseal(first.message)
-    return (
-        "Signed reasoning went back."
-        if sealed and sealed.opaque
-        else "There was no signed reasoning to send back."
-    )
+    if sealed and sealed.opaque:
+        return "Signed reasoning went back."
+    return "There was no signed reasoning to send back."
 
 
 def _typed_answer(probe: _Probe) -> str:
@@ -152,30 +147,20 @@ def _reasoning(probe: _Probe) -> str:
         raise _Fault("The model reasoned all the same.")
     if not response.text.strip() and response.finish_reason != "length":
         raise _Fault(f"There is no answer: {_said(response)}.")
-    return (
-        f"{output.count(tokens, 'reasoning token')}."
-        if tokens
-        else ""
-        if reasoned
-        else "No reasoning was seen."
-    )
+    if tokens:
+        return f"{output.count(tokens, 'reasoning token')}."
+    return "" if reasoned else "No reasoning was seen."
 
 
-def _probes(client: Client, model: str, settings: dict[str, Any], reasons: bool) -> Iterator[_Probe]:
-    def probe(name: str, judge: Callable[[_Probe], str], prompt: str, **more: Any) -> _Probe:
-        return _Probe(client, Finding(model, name), judge, prompt, settings | more, streams=name == "stream")
-
-    yield probe("text", _text, "Name one colour.")
-    yield probe("stream", _text, "Name one colour.")
-    level = "medium" if reasons else None
-    yield probe(
-        "tools", _tools, "What is the door code of the kitchen?", tools=[get_door_code], reasoning=level
-    )
-    yield probe("typed answer", _typed_answer, "What is the capital of Peru?", answer=Capital)
+def _checks(reasons: bool) -> Iterator[tuple[str, Callable[[_Probe], str], str, dict[str, Any]]]:
+    """Each one's name, judge, prompt and settings. `reasons` says whether the model can."""
+    yield "text", _text, "Name one colour.", {}
+    yield "stream", _text, "Name one colour.", {}
+    with_tool = {"tools": [get_door_code], "reasoning": "medium" if reasons else None}
+    yield "tools", _tools, "What is the door code of the kitchen?", with_tool
+    yield "typed answer", _typed_answer, "What is the capital of Peru?", {"answer": Capital}
     for effort in EFFORTS:
-        yield probe(
-            f"reasoning {effort}", _reasoning, "What is 17 times 23? Answer briefly.", reasoning=effort
-        )
+        yield f"reasoning {effort}", _reasoning, "What is 17 times 23? Answer briefly.", {"reasoning": effort}
 
 
 def _prepare(
@@ -186,16 +171,15 @@ def _prepare(
     probes, findings = [], []
     bodies: dict[bytes, str] = {}
     cap, most = settings["max_output_tokens"], None
-    for probe in _probes(client, model, settings, bool(known.efforts or known.budgets)):
-        findings.append(found := probe.finding)
+    for name, judge, prompt, more in _checks(bool(known.efforts or known.budgets)):
+        findings.append(found := Finding(model, name))
+        probe = _Probe(client, found, judge, prompt, settings | more, streams=name == "stream")
         try:
             plan = probe.plan()
         except ModelError as error:  # The route is known not to carry this.
             found.detail = message(error)
             continue
-        if (
-            twin := bodies.setdefault(plan.content, found.check)
-        ) != found.check and probe.judge is _reasoning:
+        if (twin := bodies.setdefault(plan.content, name)) != name and judge is _reasoning:
             found.detail, found.adjustments = f"It is sent just as {twin} is.", list(plan.adjustments)
             continue
         probes.append(probe)
@@ -209,19 +193,14 @@ def _prepare(
 
 @click.command(short_help="Make a few real calls, to see whether models work from here.")
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True, shell_complete=completion.models)
-@click.option(
-    "--max-output-tokens",
-    type=click.IntRange(1),
-    default=4096,
-    show_default=True,
-    metavar="N",
-    help="The longest reply, which bounds the cost.",
+@options.number(
+    "--max-output-tokens", default=4096, show_default=True, help="The longest reply, which bounds the cost."
 )
 @click.option("--timeout", type=float, metavar="SECONDS", help="For each call.")
 @click.option(
     "--record", type=click.Path(), metavar="FILE", help="Save the traffic, without keys, for a bug report."
 )
-@click.option("-y", "--yes", is_flag=True, help="On a terminal, do not ask before spending.")
+@options.flag("-y", "--yes", help="On a terminal, do not ask before spending.")
 @options.connection
 @options.as_json
 def check(models: Sequence[str], record: str | None, yes: bool, as_json: bool, **given: Any) -> Exit:
@@ -234,16 +213,14 @@ def check(models: Sequence[str], record: str | None, yes: bool, as_json: bool, *
       trimtab check ollama:qwen3:4b --record report.json
     """
     models = list(dict.fromkeys(models))
-    client = _client(options.client_options(given, options.providers_of(models)), record)
-    logging.getLogger("trimtab").addFilter(not_an_adjustment)
+    client = options.client(given, options.providers_of(models), transport=_recording(record))
+    output.mute_adjustments()
     prepared = [_prepare(client, model, dict(options.settings(given))) for model in models]
     for model, (probes, _, most) in zip(models, prepared, strict=True):
         calls = output.count(len(probes) + sum(probe.judge is _tools for probe in probes), "call")
-        output.note(
-            f"{model}: {calls}, " + (f"up to about {output.dollars(most)}" if most else output.dollars(most))
-        )
+        output.note(f"{model}: {calls}, {'up to about ' if most else ''}{output.dollars(most)}")
     is_free = all(most == 0 for *_, most in prepared)
-    if output.can_ask() and not (yes or is_free or standing.confirmed("Make these calls?")):
+    if not (yes or is_free) and output.declined("Make these calls?"):
         output.note("Nothing was sent.")
         return Exit.FAILED
 
@@ -260,14 +237,14 @@ def check(models: Sequence[str], record: str | None, yes: bool, as_json: bool, *
     return Exit.DONE if "passed" in verdicts and "failed" not in verdicts else Exit.FAILED
 
 
-def _client(given: options.Options, record: str | None) -> Client:
+def _recording(record: str | None) -> Any:
     if record is None:
-        return Client(**given)
+        return None
     from trimtab.testing.recording import Recording
 
     if os.path.lexists(record):  # A recording would replay it, and so prove nothing.
         raise ConfigurationError(f"{record} already exists. Delete it, or give --record another name.")
-    return Client(**given, transport=Recording(record))
+    return Recording(record)
 
 
 def _show(models: Sequence[str], by_check: Sequence[Sequence[Finding]]) -> None:
@@ -282,5 +259,5 @@ def _show(models: Sequence[str], by_check: Sequence[Sequence[Finding]]) -> None:
                 output.line(f"    {output.one_line(str(adjustment))}", fg="yellow")
     output.line()
     rows = [[row[0].check, *[found.verdict for found in row]] for row in by_check]
-    costs = [reduce(plus, [found.cost for found in column]) for column in zip(*by_check, strict=True)]
+    costs = [total(found.cost for found in column) for column in zip(*by_check, strict=True)]
     output.table(("CHECK", *models), [*rows, ["cost", *map(output.dollars, costs)]])

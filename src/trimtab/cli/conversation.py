@@ -82,4 +82,4 @@ def save(conversation: Saved) -> None:
             with suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that is in use.
                 os.remove(store_path() + suffix)
     except (OSError, UnicodeError) as error:
-        output.note(f"This reply cannot be continued, as {path} could not be written: {error}", fg="yellow")
+        output.warn(f"This reply cannot be continued, as {path} could not be written: {error}")

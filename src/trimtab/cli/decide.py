@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from typing import Any
 
 import click
 
-from trimtab.cli import agents, completion, options, output, standing
-from trimtab.core.errors import (
-    ConfigurationError,
-    StaleDecisionError,
-    ToolError,
-)
+from trimtab.cli import agents, options, output, standing
+from trimtab.core.errors import ConfigurationError, StaleDecisionError, ToolError
 from trimtab.runs.machine.policy import Call
 from trimtab.runs.machine.standing import Need
 from trimtab.runs.run import Run
 from trimtab.runs.store import RunStore
 from trimtab.schema.jsontext import dump
 
-run_argument = click.argument("id", metavar="RUN", shell_complete=completion.run_ids)
 common = options.several(options.store, options.as_json)
 _by = click.option(
     "--by", default=standing.user_name, metavar="NAME", help="Who decides. Default: your login."
 )
-_decision = options.several(run_argument, click.argument("call", required=False), _by, common)
+_decision = options.several(options.run_id("id"), click.argument("call", required=False), _by, common)
 _owner = click.option(
     "--agent",
     "spec",
@@ -37,7 +30,7 @@ _owner = click.option(
 
 
 def open_existing(where: str | None) -> RunStore:
-    """A mistyped path would otherwise look like a store with no runs."""
+    """Open a store, which must exist if it is named. A mistyped path would look like an empty store."""
     store = RunStore(where)
     location = store.backend.location
     if where is not None and os.path.isabs(location) and not os.path.exists(location):
@@ -46,7 +39,7 @@ def open_existing(where: str | None) -> RunStore:
 
 
 def _chosen(run: Run[Any], call: str | None, calls: Sequence[Call], verb: str) -> str:
-    """A decision is about a call that its maker has seen, never about whichever one is open by now."""
+    """The call that was named, or else shown and confirmed. Nobody may decide on one they have not seen."""
     if call is not None:
         return call
     if not calls:
@@ -55,7 +48,7 @@ def _chosen(run: Run[Any], call: str | None, calls: Sequence[Call], verb: str) -
         listed = "".join(f"\n{each.id}: {standing.call_text(each)}" for each in calls)
         raise ConfigurationError(f"Name the call to {verb}, after the run's id:{listed}")
     output.note(standing.call_text(calls[0]))
-    if not standing.confirmed(f"{verb.capitalize()} call {calls[0].id}?"):
+    if output.declined(f"{verb.capitalize()} call {calls[0].id}?"):
         raise StaleDecisionError("Nothing was decided.")
     return calls[0].id
 
@@ -64,22 +57,21 @@ def _decide(
     verb: str, need: Need, done: str, given: options.Options, decide: Callable[[Run[Any], str], Run[Any]]
 ) -> None:
     """Load the run, have `decide` act on one of its calls, and say what comes next."""
+    output.divert_prints()
     spec = given.get("spec")
-    with redirect_stdout(sys.stderr):  # The agent's own code may print.
-        agent = agents.load_agent(spec, given["store"]) if spec else None
-        store = agent.store if agent else open_existing(given["store"])
-        run = (agent or store).load(given["id"])
-        call = _chosen(run, given["call"], getattr(run, need), verb)
-        run = decide(run, call)
-    _report(f"{done} call {call} of", run, store, given["as_json"], spec)
+    agent = agents.load_agent(spec, given["store"]) if spec else None
+    store = agent.store if agent else open_existing(given["store"])
+    run = (agent or store).load(given["id"])
+    call = _chosen(run, given["call"], getattr(run, need), verb)
+    _report(f"{done} call {call} of", decide(run, call), store, given)
 
 
-def _report(done: str, run: Run[Any], store: RunStore, as_json: bool, spec: str | None = None) -> None:
-    if as_json:
-        output.show_json(standing.record(run))
-    else:
-        output.note(f"{done} run {run.id}.", fg="green")
-        standing.show_next(run, store, output.note, spec=spec)
+def _report(done: str, run: Run[Any], store: RunStore, given: options.Options) -> None:
+    if given["as_json"]:
+        return output.show_json(standing.record(run))
+    output.note(f"{done} run {run.id}.", fg="green")
+    if run.outcome != "cancelled" or run.uncertain:
+        standing.show_next(run, store, output.note, spec=given.get("spec"))
 
 
 @click.command()
@@ -112,7 +104,7 @@ def reject(reason: str, by: str | None, **given: Any) -> None:
 
 
 @click.command()
-@run_argument
+@options.run_id("id")
 @click.argument("call")
 @click.argument("text", metavar="[VALUE]", required=False)
 @click.option("--data", metavar="JSON", help="Or a value in JSON, which is checked to be that.")
@@ -174,20 +166,17 @@ def retry(by: str | None, **given: Any) -> None:
 
 
 @click.command()
-@run_argument
+@options.run_id("id")
 @_by
 @common
-def cancel(id: str, by: str | None, store: str | None, as_json: bool) -> None:
+def cancel(id: str, by: str | None, **given: Any) -> None:
     """End a run and its sub-agents.
 
     \b
       trimtab runs cancel ticket-7
     """
-    run = (opened := open_existing(store)).load(id).cancel(by=by)
-    if as_json or run.uncertain:
-        _report("Cancelled", run, opened, as_json)
-    else:
-        output.note(f"Cancelled run {run.id}.", fg="green")
+    store = open_existing(given["store"])
+    _report("Cancelled", store.load(id).cancel(by=by), store, given)
 
 
 COMMANDS = (approve, reject, provide, settle, retry, cancel)

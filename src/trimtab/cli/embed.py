@@ -21,9 +21,9 @@ _Record = dict[str, Any]
 @click.argument("file", type=click.Path(allow_dash=True), default="-")
 @click.argument("template", required=False)
 @click.option("-m", "--model", required=True, metavar="MODEL", help="An embedding model, as provider:model.")
-@click.option("-o", "--output", "path", type=click.Path(), help="Where to write. Default: standard output.")
-@click.option("--dimensions", type=click.IntRange(1), metavar="N", help="Shorter vectors, if the model can.")
-@click.option("--encoding", default="UTF-8", metavar="NAME", help="Of FILE. Default: UTF-8.")
+@options.output(help="Where to write. Default: standard output.")
+@options.number("--dimensions", help="Shorter vectors, if the model can.")
+@options.encoding(help="Of FILE. Default: UTF-8.")
 @options.extra
 @options.address
 @options.retries
@@ -42,9 +42,7 @@ def embed(file: str, template: str | None, model: str, path: str | None, **given
     if path is not None:
         if files.same_file(file, path):
             raise ConfigurationError(f"{path} is the input. Name another file.")
-        if tables.format_of(path) not in (None, "jsonl") or path.lower().endswith(
-            (".npy", ".xlsx", ".parquet")
-        ):
+        if tables.format_of(path) not in (None, "jsonl") or path.lower().endswith(".npy"):
             raise ConfigurationError(f"Cannot write {path}, as the output is JSON Lines. Name a .jsonl file.")
         files.check_writable(path)
     client = options.client(given, options.providers_of([model]))
@@ -58,20 +56,17 @@ def embed(file: str, template: str | None, model: str, path: str | None, **given
     except ModelError as error:
         error.__notes__ = []  # They speak of Python.
         if isinstance(error, ContextOverflowError) and error.index is not None:
-            output.note(f"Line {filled[error.index][0]} of {files.label(file)} is too long.", fg="yellow")
+            output.warn(f"Line {filled[error.index][0]} of {files.label(file)} is too long.")
         if error.embedded and error.embedded.vectors:  # They have been paid for.
             part = path and f"{path}.partial"
             _write(rows, error.embedded, part)
             count = output.count(len(error.embedded.vectors), "vector")
-            output.note(f"Wrote the first {count}{f' to {part}' if part else ''}.", fg="yellow")
+            output.warn(f"Wrote the first {count}{f' to {part}' if part else ''}.")
         raise
     _write(rows, done, path)
     if not given["quiet"]:
-        tokens = (
-            "tokens unknown"
-            if done.usage.input_tokens is None
-            else output.count(done.usage.input_tokens, "token")
-        )
+        used = done.usage.input_tokens
+        tokens = "tokens unknown" if used is None else output.count(used, "token")
         output.note(
             f"{output.count(len(filled), 'vector')} · {tokens} · {output.dollars(done.cost)}", dim=True
         )
@@ -96,7 +91,7 @@ def _rows(file: str, text: str, encoding: str) -> list[tuple[int, str, _Record]]
     if twice := [name for at, name in enumerate(names) if name in names[:at]]:
         raise ConfigurationError(f"The output would have two fields named {twice[0]!r}. Rename that column.")
     if table.left_out:
-        output.note(f"Left out {output.count(len(table.left_out), 'line')}, such as a title.", fg="yellow")
+        output.warn(f"Left out {output.count(len(table.left_out), 'line')}, such as a title.")
     rows = []
     for row in table.rows():
         values = {name: tables.text_of(row.cells[at]).strip() for name, at in positions.items()}

@@ -1,7 +1,6 @@
 """Reading what users name, and writing so that a file is either whole or untouched."""
 
 import codecs
-import hashlib
 import io
 import os
 import stat
@@ -53,12 +52,6 @@ def _read(source: str | int, path: str) -> bytes:
     return data
 
 
-def holds(path: str, data: bytes) -> bool:
-    """True if the file still has these bytes. No second copy of them is made."""
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest() == hashlib.sha256(data).digest()
-
-
 def declared_encoding(data: bytes) -> str | None:
     """The encoding that a byte-order mark names."""
     return next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
@@ -96,7 +89,7 @@ def same_file(a: str, b: str) -> bool:
 
 
 def check_writable(path: str) -> None:
-    """For use before work that costs money."""
+    """Refuse a path that could not be written, before any work that costs money."""
     folder = os.path.dirname(os.path.realpath(path))
     if os.path.isdir(path) or not os.path.basename(path):
         raise ConfigurationError(f"{path!r} is not a file's name. Name a file, as in -o out.csv.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import signal
 import sys
 from collections.abc import Sequence
@@ -31,43 +32,37 @@ from trimtab.runs.store import RunStore
 @click.option(
     "-a", "--attach", multiple=True, metavar="PATH|URL", help="A file for each row, as in 'scans/{name}.pdf'."
 )
-@click.option("-o", "--output", "path", type=click.Path(), help="Where to write. Default: standard output.")
-@click.option("--in-place", is_flag=True, help="Add the columns to FILE itself, once every row is answered.")
+@options.output(help="Where to write. Default: standard output.")
+@options.flag("--in-place", help="Add the columns to FILE itself, once every row is answered.")
 @click.option(
     "--format",
     "to",
     type=click.Choice(get_args(Format)),
     help="Of the output. Default: by its extension, else as FILE.",
 )
-@click.option(
-    "--encoding",
-    default="UTF-8",
-    metavar="NAME",
-    help="Of FILE, if it has no byte-order mark. Default: UTF-8.",
-)
+@options.encoding(help="Of FILE, if it has no byte-order mark. Default: UTF-8.")
 @click.option("--sheet", metavar="NAME", help="Of a workbook. Default: the one with the template's columns.")
-@click.option("-n", "--limit", type=click.IntRange(1), metavar="N", help="Only the first N rows, as a trial.")
-@click.option(
+@options.number("-n", "--limit", help="Only the first N rows, as a trial.")
+@options.number(
     "-j",
     "--concurrency",
     type=click.IntRange(1, MAX_CONCURRENCY),
     default=8,
-    metavar="N",
     help="Rows at once. Default: 8.",
 )
-@click.option("--fresh", is_flag=True, help="Ask again, and replace earlier answers to these rows.")
-@click.option("--dry-run", is_flag=True, help="Ask nothing: show what is left, and its likely cost.")
+@options.flag("--fresh", help="Ask again, and replace earlier answers to these rows.")
+@options.flag("--dry-run", help="Ask nothing: show what is left, and its likely cost.")
 @click.option(
     "--max-cost",
     type=click.FloatRange(0, min_open=True),
     metavar="DOLLARS",
     help="Stop once these rows have cost this much, counting earlier runs.",
 )
-@click.option("--batch", is_flag=True, help="Use the provider's batch API: half the price, in up to a day.")
-@click.option("--no-wait", is_flag=True, help="Leave once batches are sent. The same command fetches them.")
-@click.option("--resend", is_flag=True, help="Pay again for a batch that cannot be found.")
-@click.option("--stats", is_flag=True, help="Add each row's model, tokens, cost and seconds.")
-@options.labels("Say whose answers these are. Other labels get answers of their own.")
+@options.flag("--batch", help="Use the provider's batch API: half the price, in up to a day.")
+@options.flag("--no-wait", help="Leave once batches are sent. The same command fetches them.")
+@options.flag("--resend", help="Pay again for a batch that cannot be found.")
+@options.flag("--stats", help="Add each row's model, tokens, cost and seconds.")
+@options.labels(help="Say whose answers these are. Other labels get answers of their own. Can be repeated.")
 @options.request
 @options.store
 @options.quiet
@@ -108,7 +103,7 @@ def map(file: str, **given: Any) -> Exit:
     def save(rows: AnsweredRows) -> None:
         if path is not None and (rows.missing or table.size < size):
             return rows.write_part(path, file)
-        if given["in_place"] and not files.holds(file, data):
+        if given["in_place"] and not _holds(file, data):
             raise ConfigurationError(
                 f"{file} changed meanwhile, so it was left alone. Run the same command again."
             )
@@ -136,7 +131,7 @@ def map(file: str, **given: Any) -> Exit:
     rows.show_failures()
     if rows.missing and job.in_batches:
         waiting = output.count(len(job.in_batches), "prompt")
-        output.note(f"{waiting} in batches, such as this one. {message(job.batch_advice())}", fg="yellow")
+        output.warn(f"{waiting} in batches, such as this one. {message(job.batch_advice())}")
         return Exit.WAITING
     if rows.missing and job.cap and job.cap.is_reached:
         output.error(
@@ -175,11 +170,8 @@ class _Asking:
     def _filled(self, row: Row, values: dict[str, str]) -> str | Message:
         if not self._files:
             return self._text.fill(values)
-        names = [
-            each.fill(values)
-            for each in self._files
-            if any(values[n] for n in each.fields) or not each.fields
-        ]
+        wanted = (each for each in self._files if not each.fields or any(values[n] for n in each.fields))
+        names = [each.fill(values) for each in wanted]
         try:
             attached = [read_attached("./-" if name == "-" else name) for name in names]
         except (OSError, ValueError, ConfigurationError) as error:
@@ -196,6 +188,12 @@ class _Asking:
             name: tables.text_of(cells[at]).replace("\r\n", "\n").strip()
             for name, at in self._positions.items()
         }
+
+
+def _holds(path: str, data: bytes) -> bool:
+    """True if the file still has these bytes. No second copy of them is made."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest() == hashlib.sha256(data).digest()
 
 
 def _exit_on_signals() -> None:
@@ -257,12 +255,12 @@ def _lines(numbers: Sequence[int]) -> str:
 
 def _show_doubts(table: Table, job: MapJob, fresh: bool) -> None:
     if table.left_out:
-        output.note(f"Left out {_lines(table.left_out)}: a title, a fence, or the header again.", fg="yellow")
+        output.warn(f"Left out {_lines(table.left_out)}: a title, a fence, or the header again.")
     if table.joined:
-        output.note(f"A quote at {_lines(table.joined)} makes several lines one cell.", fg="yellow")
+        output.warn(f"A quote at {_lines(table.joined)} makes several lines one cell.")
     if job.half_renewed:
         then = "This goes on with it." if fresh else "Some answers are older: --fresh replaces those."
-        output.note(f"An earlier --fresh did not replace every answer. {then}", fg="yellow")
+        output.warn(f"An earlier --fresh did not replace every answer. {then}")
 
 
 def _summary(rows: AnsweredRows, job: MapJob) -> str:

@@ -1,4 +1,4 @@
-"""Options that several commands share, and the client that they describe."""
+"""Options that several commands share, and the client and agents that they describe."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from trimtab.local import STARTER
 
 if TYPE_CHECKING:
     from trimtab.client.client import Client
+    from trimtab.runs.agent import Agent, Where
 
 F = TypeVar("F", bound=Callable[..., Any])
 Options = dict[str, Any]
@@ -67,22 +68,24 @@ def _age(ctx: click.Context, param: click.Parameter, text: str | None) -> timede
 
 
 SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
+
+# Kinds of option. Each command gives its own name and help.
+flag = partial(click.option, is_flag=True)
+number = partial(click.option, type=click.IntRange(1), metavar="N")
 age = partial(click.option, metavar="AGE", callback=_age)
+labels = partial(click.option, "--label", "labels", multiple=True, metavar="NAME=VALUE", callback=_labels)
+model = partial(
+    click.option, "-m", "--model", multiple=True, metavar="MODEL", shell_complete=completion.models
+)
+output = partial(click.option, "-o", "--output", "path", type=click.Path())
+encoding = partial(click.option, "--encoding", default="UTF-8", metavar="NAME")
+agent_spec = partial(click.argument, metavar="MODULE:AGENT", type=click.Path(readable=False))
+run_id = partial(click.argument, metavar="RUN", shell_complete=completion.run_ids)
 
-
-def labels(help: str) -> Callable[[F], F]:
-    return click.option(
-        "--label",
-        "labels",
-        multiple=True,
-        metavar="NAME=VALUE",
-        callback=_labels,
-        help=f"{help} Can be repeated.",
-    )
-
-
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-quiet = click.option("-q", "--quiet", is_flag=True, help="Leave out progress and cost.")
+run_ids = run_id("ids", metavar="[RUN]...", nargs=-1)
+yes = flag("-y", "--yes", help="Do not ask first on a terminal.")
+as_json = flag("--json", "as_json", help="Print JSON.")
+quiet = flag("-q", "--quiet", help="Leave out progress and cost.")
 context = click.option("--context", metavar="MODULE:FUNCTION", help="Makes the context that tools receive.")
 store = click.option(
     "--store",
@@ -97,7 +100,7 @@ address = several(
         metavar="[PROVIDER=]URL",
         help="Send a provider's requests, and its key, to this address. Also TRIMTAB_BASE_URL.",
     ),
-    click.option("--allow-http", is_flag=True, help="Let a key go unencrypted beyond this machine."),
+    flag("--allow-http", help="Let a key go unencrypted beyond this machine."),
 )
 retries = click.option(
     "--retries", type=click.IntRange(0), metavar="N", help="After a passing failure. Default: 2."
@@ -111,19 +114,13 @@ connection = several(
         envvar="TRIMTAB_PROFILE",
         help="A TOML file of default settings. Default: TRIMTAB_PROFILE.",
     ),
-    click.option("--strict", is_flag=True, help="Refuse a request that would have to be adjusted."),
+    flag("--strict", help="Refuse a request that would have to be adjusted."),
     retries,
 )
 
 
-def model(help: str) -> Callable[[F], F]:
-    return click.option(
-        "-m", "--model", multiple=True, metavar="MODEL", shell_complete=completion.models, help=help
-    )
-
-
 request = several(
-    model("As provider:model. Repeat it for fallbacks. Default: TRIMTAB_MODEL."),
+    model(help="As provider:model. Repeat it for fallbacks. Default: TRIMTAB_MODEL."),
     click.option("-s", "--system", help="Instructions for the model."),
     click.option(
         "--schema",
@@ -133,28 +130,21 @@ request = several(
         help="The answer's shape: JSON Schema, its file, models.py:Ticket, or fields as in 'name, size S|M'.",
     ),
     click.option("--reasoning", type=click.Choice(get_args(Effort)), help="How hard the model thinks."),
-    click.option("--reasoning-budget", type=click.IntRange(1), metavar="N", help="The same, in tokens."),
-    click.option("--max-output-tokens", type=click.IntRange(1), metavar="N", help="The longest reply."),
+    number("--reasoning-budget", help="The same, in tokens."),
+    number("--max-output-tokens", help="The longest reply."),
     click.option("--temperature", type=click.FloatRange(0, 2), metavar="X"),
     click.option("--top-p", type=click.FloatRange(0, 1), metavar="X"),
-    click.option("--top-k", type=click.IntRange(1), metavar="N"),
+    number("--top-k"),
     click.option(
         "--seed", type=int, metavar="N", help="For a reply that repeats, as far as the provider can."
     ),
     click.option("--frequency-penalty", type=click.FloatRange(-2, 2), metavar="X"),
     click.option("--presence-penalty", type=click.FloatRange(-2, 2), metavar="X"),
-    click.option(
-        "--logprobs",
-        is_flag=True,
-        default=None,
-        help="Ask for each token's probability. `ask --json` prints them.",
-    ),
+    flag("--logprobs", default=None, help="Ask for each token's probability. `ask --json` prints them."),
     click.option("--top-logprobs", type=click.IntRange(0, 20), metavar="N", help="The same, with N rivals."),
     click.option("--service-tier", type=click.Choice(get_args(ServiceTier))),
-    click.option(
-        "--web-search", is_flag=True, help="Let the model use its provider's search, which has a fee."
-    ),
-    click.option("--code-execution", is_flag=True, help="Let the model run code at its provider."),
+    flag("--web-search", help="Let the model use its provider's search, which has a fee."),
+    flag("--code-execution", help="Let the model run code at its provider."),
     click.option("--stop", multiple=True, help="End the reply at this text. Can be repeated."),
     click.option("--timeout", type=float, metavar="SECONDS", help="For a call, over all its attempts."),
     click.option("--operation", metavar="NAME", help="Which of the profile's operations this is."),
@@ -182,15 +172,14 @@ def models(options: Options) -> list[str]:
     )
 
 
-def providers_of(names: Sequence[str]) -> set[str]:
+def providers_of(models: Sequence[str]) -> set[str]:
     from trimtab.routing import LMRouter
 
-    router = LMRouter()
-    return {router.resolve(name).provider for name in names}
+    return {LMRouter().resolve(name).provider for name in models}
 
 
 def addresses(entries: Sequence[str], providers: set[str]) -> dict[str, str]:
-    """A key follows its address, so a bare URL counts only where it is plain whose key that is."""
+    """Each --base-url by its provider. Its key is sent there, so a bare URL needs there to be just one."""
     urls = {}
     for entry in entries:
         name, equals, url = entry.partition("=")
@@ -204,20 +193,40 @@ def addresses(entries: Sequence[str], providers: set[str]) -> dict[str, str]:
     return urls
 
 
-def standing_addresses() -> dict[str, str]:
-    """The addresses in TRIMTAB_BASE_URL. Every client reads them; a conversation also keeps them."""
-    from trimtab.providers.address import named_addresses
-
-    return named_addresses(os.environ)
-
-
-def client_options(options: Options, providers: set[str]) -> Options:
-    given = {name: options.get(name) for name in ("allow_http", "profile", "strict", "retries")}
-    given["base_urls"] = addresses(options["base_url"], providers)
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def client(options: Options, providers: set[str]) -> Client:
+def client(options: Options, providers: set[str], **more: Any) -> Client:
+    """`providers` are those that the command will call."""
     from trimtab.client.client import Client
 
-    return Client(**client_options(options, providers))
+    names = ("allow_http", "profile", "strict", "retries")
+    given = {name: options[name] for name in names if options.get(name) is not None}
+    return Client(base_urls=addresses(options["base_url"], providers), **given, **more)
+
+
+def plain_agent(name: str, options: Options, store: Where) -> Agent[Any]:
+    """An agent that is only a model and the options' settings, for a command that stores its runs."""
+    from trimtab.runs.agent import Agent
+
+    chosen = models(options)
+    made = client(options, providers_of(chosen))
+    return Agent(chosen, name=name, answer=options["schema"], client=made, store=store, **settings(options))
+
+
+def named_agents(specs: Sequence[str], options: Options) -> list[Agent[Any]]:
+    """Load agents, and apply the connection options to every one that has no client of its own."""
+    from trimtab.cli.agents import load_agent
+    from trimtab.client.client import default_client, set_default_client
+
+    agents = [load_agent(spec, options["store"]) for spec in specs]
+    flags = (
+        options["base_url"] or options["allow_http"] or options["strict"] or options["retries"] is not None
+    )
+    profile = options["profile"] not in (None, os.environ.get("TRIMTAB_PROFILE"))
+    for agent in agents:
+        if (flags or profile) and agent.client is not default_client():
+            raise ConfigurationError(
+                f"The agent {agent.name!r} has a client of its own, which --base-url, --allow-http, "
+                "--profile, --strict and --retries cannot change. Set them where that Client is made."
+            )
+    names = options.get("model") or [name for agent in agents for name in agent.models]
+    set_default_client(client(options, providers_of(names) if options["base_url"] else set()))
+    return agents

@@ -1,4 +1,4 @@
-"""Everything that is printed. Data goes to standard output, and remarks to standard error.
+"""All that is printed or asked. Data goes to standard output, and remarks and questions to standard error.
 
 Models and files can hold characters that command a terminal. Each is shown as an escape, one character
 at a time, so that a sequence is harmless however a stream splits it.
@@ -19,6 +19,7 @@ import click
 import msgspec
 
 from trimtab.core.messages import Message
+from trimtab.core.response import Adjustment, Usage
 from trimtab.core.text import BLANK
 
 # Controls but for tab and line feed, and the marks that reorder what follows them.
@@ -30,6 +31,7 @@ def prepare() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # The caller closed it.
             setattr(sys, name, open(os.devnull, mode))
+            setattr(sys, f"__{name}__", getattr(sys, name))
     if isinstance(sys.stdout, io.TextIOWrapper):
         if sys.stdout.isatty():
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -41,11 +43,16 @@ def prepare() -> None:
 
 class _Remarks(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(self.format(record), fg="yellow")
+        warn(self.format(record))
+
+
+def divert_prints() -> None:
+    """Send whatever the user's own code prints to standard error, so that it cannot mix with the data."""
+    sys.stdout = sys.stderr
 
 
 def _stdout() -> TextIO:
-    """The real one, also while an agent's own prints are sent to standard error."""
+    """The real one, also after `divert_prints`."""
     return sys.__stdout__ or sys.stdout
 
 
@@ -60,6 +67,25 @@ def on_terminal() -> bool:
 
 def can_ask() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def ask_person(question: str) -> str | None:
+    """None at the end of input."""
+    if sys.platform != "win32":
+        import termios
+
+        # Keys pressed before the question was shown are no answer to it.
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    note(question, end=" ", bold=True)
+    if not (reply := sys.stdin.buffer.readline()):
+        note()
+        return None
+    return reply.decode(sys.stdin.encoding, "replace").strip()
+
+
+def declined(question: str) -> bool:
+    """True if there is a person to ask, and they do not say yes."""
+    return can_ask() and (ask_person(f"{question} [y/N]") or "").lower() not in ("y", "yes")
 
 
 def _escape(match: re.Match[str]) -> str:
@@ -112,8 +138,24 @@ def note(text: str = "", end: str = "\n", **style: Any) -> None:
     _put(sys.stderr, _styled(sys.stderr, text, **style) + end)
 
 
+def warn(text: str) -> None:
+    note(text, fg="yellow")
+
+
 def error(text: str) -> None:
     _put(sys.stderr, f"{_styled(sys.stderr, 'Error:', fg='red', bold=True)} {harmless(text)}\n")
+
+
+def mute_adjustments() -> None:
+    """Keep them out of the log, for a command that prints them all from its result."""
+    logging.getLogger("trimtab").addFilter(
+        lambda record: not any(isinstance(value, Adjustment) for value in record.args or ())
+    )
+
+
+def show_adjustments(adjustments: Sequence[Adjustment]) -> None:
+    for adjustment in adjustments:
+        warn(f"Adjusted {one_line(str(adjustment))}")
 
 
 class Flow:
@@ -191,7 +233,7 @@ def dollars(cost: Decimal | None) -> str:
     return "$0" if not cost else f"${cost:.{min(max(2, 1 - cost.adjusted()), 9)}f}"
 
 
-def spent(input_tokens: int | None, output_tokens: int | None, cost: Decimal | None) -> str:
-    if input_tokens is None or output_tokens is None:
+def spent(usage: Usage, cost: Decimal | None) -> str:
+    if usage.total_tokens is None:
         return f"tokens unknown · {dollars(cost)}"
-    return f"{input_tokens:,} in, {output_tokens:,} out · {dollars(cost)}"
+    return f"{usage.input_tokens:,} in, {usage.output_tokens:,} out · {dollars(cost)}"

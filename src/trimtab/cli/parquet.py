@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import msgspec
@@ -32,9 +32,7 @@ def read(data: bytes, source: str) -> Table:
 
     def rows() -> Iterator[Row]:
         batches = (zip(*map(_cells, batch.columns), strict=True) for batch in typed.to_batches(_BATCH))
-        return (
-            Row(line, list(cells)) for line, cells in enumerate((row for rows in batches for row in rows), 1)
-        )
+        return (Row(line, list(cells)) for line, cells in enumerate(chain.from_iterable(batches), 1))
 
     return Table("parquet", typed.column_names, rows, typed.num_rows, typed=typed)
 
@@ -51,9 +49,8 @@ def _cells(column: Any) -> list[Cell]:
         or types.is_timestamp(kind)
         or types.is_time(kind)
     ):
-        with suppress(
-            pyarrow.ArrowException
-        ):  # Some programs store text as bytes. Other bytes become base64.
+        # Some programs store text as bytes. Other bytes become base64.
+        with suppress(pyarrow.ArrowException):
             column = column.cast("string")
     try:
         return [_cell(each) for each in column.to_pylist()]
@@ -64,9 +61,8 @@ def _cells(column: Any) -> list[Cell]:
 def _cell(value: object) -> Cell:
     if value is None or isinstance(value, str):
         return value
-    return Raw(
-        json.dumps(value).encode() if isinstance(value, float) else _encode(value)
-    )  # It knows Infinity.
+    # Unlike msgspec, `json` can write Infinity.
+    return Raw(json.dumps(value).encode() if isinstance(value, float) else _encode(value))
 
 
 def write(file: BinaryIO, table: Table, added: Sequence[str], answers: Iterable[Sequence[Cell]]) -> None:
@@ -79,13 +75,8 @@ def write(file: BinaryIO, table: Table, added: Sequence[str], answers: Iterable[
     has_text = [False] * len(names)
     while batch := list(islice(rows, _BATCH)):
         for at, cells in enumerate(zip(*batch, strict=True)):
-            is_text = [
-                isinstance(cell, str) or (cell is not None and bytes(cell)[:1] == b'"') for cell in cells
-            ]
-            has_text[at] |= any(is_text)
-            texts = [
-                text_of(cell) or ("" if text else None) for cell, text in zip(cells, is_text, strict=True)
-            ]
+            has_text[at] |= any(map(tables.is_text, cells))
+            texts = [text_of(cell) or ("" if tables.is_text(cell) else None) for cell in cells]
             chunks[at].append(pyarrow.array(texts, "string"))
     columns = [pyarrow.chunked_array(each) for each in chunks]
     columns = [column if text else _typed(column) for column, text in zip(columns, has_text, strict=True)]
@@ -101,9 +92,8 @@ def write(file: BinaryIO, table: Table, added: Sequence[str], answers: Iterable[
 def _typed(texts: Any) -> Any:
     """JSON values as numbers, truth values or lists. Objects, and values of mixed kinds, stay JSON text."""
     values = [text and json.loads(text) for text in texts.to_pylist()]
-    kinds = {type(each) for value in values for each in (value if type(value) is list else [value])} - {
-        type(None)
-    }
+    items = chain.from_iterable(value if type(value) is list else [value] for value in values)
+    kinds = {type(each) for each in items if each is not None}
     if texts.null_count < len(texts) and (kinds <= {int, float} or kinds in ({bool}, {str})):
         with suppress(pyarrow.ArrowException, OverflowError):
             return pyarrow.array(values)

@@ -1,4 +1,4 @@
-"""`trimtab models` and `trimtab doctor`: what can be called from here."""
+"""`trimtab resolve`, `trimtab models` and `trimtab doctor`: what can be called from here."""
 
 from __future__ import annotations
 
@@ -31,6 +31,20 @@ _EXTRAS = {
     "temporal": "temporalio",
     "ui": "starlette",
 }
+
+
+@click.command(short_help="Say which provider a model's name leads to, and why.")
+@click.argument("model", shell_complete=completion.models)
+@options.as_json
+def resolve(model: str, as_json: bool) -> None:
+    """Say which provider MODEL leads to, and why. It needs no key and no network.
+
+    \b
+      trimtab resolve claude-sonnet-5-6
+      trimtab resolve groq:openai/gpt-oss-120b --json
+    """
+    resolution = LMRouter().resolve(model)
+    output.show_json(resolution) if as_json else output.line(resolution.describe())
 
 
 class Listed(Struct):
@@ -112,11 +126,8 @@ def _examine(router: LMRouter, name: str, connect: bool) -> Health:
         fix = message(error).removeprefix(f"There is no API key for {row.name}. ")
         return Health(row.name, "not ready", fix)
     if library := lm.credential_library:
-        return Health(
-            row.name,
-            "unchecked",
-            f"No key is set, so {library} looks for a login. Try: trimtab check {row.name}:MODEL",
-        )
+        detail = f"No key is set, so {library} looks for a login. Try: trimtab check {row.name}:MODEL"
+        return Health(row.name, "unchecked", detail)
     if row.default_key and not row.factory:
         return Health(row.name, "unchecked", f"Needs a server at {where}: trimtab doctor {row.name}")
     key = env_key(row, os.environ)

@@ -14,15 +14,12 @@ from typing import Any, get_args
 import click
 import msgspec
 
-from trimtab.cli import ask, completion, drive, files, forks, options, output, standing, timeline
-from trimtab.cli.decide import COMMANDS, common, open_existing, run_argument
+from trimtab.cli import drive, files, options, output, standing, timeline
+from trimtab.cli.decide import COMMANDS, common, open_existing
 from trimtab.cli.errors import message
-from trimtab.core.errors import (
-    ConfigurationError,
-    RequestChangedError,
-    RunConflictError,
-    UnknownRunError,
-)
+from trimtab.cli.replay import replay
+from trimtab.core.errors import ConfigurationError, RequestChangedError, RunConflictError, UnknownRunError
+from trimtab.core.response import total
 from trimtab.runs.machine.log import Outcome
 from trimtab.runs.machine.standing import Status
 from trimtab.runs.run import Run
@@ -33,9 +30,8 @@ from trimtab.runs.stores.protocol import RunInfo
 _SCREENFUL = 30
 
 _agents_only = click.option("--agent", metavar="NAME", help="Only this agent's.")
-_labelled = options.labels("Only those with this label.")
+_labelled = options.labels(help="Only those with this label. Can be repeated.")
 _selection = options.several(_labelled, click.option("--conversation", metavar="ID", help="Only its runs."))
-_yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first on a terminal.")
 
 
 @click.group(short_help="List, inspect, decide, resume and tidy stored runs.")
@@ -53,7 +49,7 @@ def runs(store: str | None) -> None:
         click.get_current_context().default_map = {name: {"store": store} for name in runs.commands}
 
 
-for command in (*COMMANDS, drive.resume, forks.fork, forks.replay):
+for command in (*COMMANDS, drive.resume, drive.fork, replay):
     runs.add_command(command)
 
 
@@ -62,13 +58,11 @@ for command in (*COMMANDS, drive.resume, forks.fork, forks.replay):
 @_selection
 @click.option("--status", type=click.Choice(get_args(Status)))
 @click.option("--outcome", type=click.Choice(get_args(Outcome)), metavar="OUTCOME", help="Such as failed.")
-@click.option("--waiting", is_flag=True, help="Only those that need a person or a value.")
+@options.flag("--waiting", help="Only those that need a person or a value.")
 @click.option("--prefix", help="Only ids that start so.")
 @click.option("--map", metavar="ID", help="The items of this map.")
 @click.option("--parent", metavar="RUN", help="The runs of this run's sub-agents.")
-@click.option(
-    "-n", "--limit", type=click.IntRange(1), metavar="N", help="Default: 30 on a terminal, else all."
-)
+@options.number("-n", "--limit", help="Default: 30 on a terminal, else all.")
 @common
 def list_runs(store: str | None, as_json: bool, limit: int | None, **filters: Any) -> None:
     """List runs, newest first. A map is one row, which `show` opens. With --json, each item is listed.
@@ -124,35 +118,19 @@ def cost(per: str | None, store: str | None, as_json: bool, **filters: Any) -> N
       trimtab runs cost --label tenant=acme
       trimtab runs cost --per tenant --json
     """
-    groups: dict[str | None, list[RunInfo]] = {} if per else {None: []}
+    groups: dict[str | None, list[Decimal | None]] = {} if per else {None: []}
     for info in open_existing(store).list(**filters):
-        groups.setdefault(info.labels.get(per) if per else None, []).append(info)
-    totals = [
-        {"value": value} | _total(groups[value]) for value in sorted(groups, key=lambda value: value or "")
-    ]
+        groups.setdefault(info.labels.get(per) if per else None, []).append(info.cost)
+    records, rows = [], []
+    for value, costs in sorted(groups.items(), key=lambda group: group[0] or ""):
+        known, unpriced = total(filter(None, costs)), costs.count(None)
+        record = {"runs": len(costs), "cost": total(costs), "known_cost": known, "unpriced": unpriced}
+        records.append({"value": value} | record)
+        rest = f", and {output.count(unpriced, 'run')} of unknown cost" if unpriced else ""
+        rows.append((value or ("-" if per else "all"), f"{len(costs):,}", output.dollars(known) + rest))
     if as_json:
-        output.show_json(totals if per else _total(groups[None]))
-        return
-    rows = [
-        (each["value"] or ("-" if per else "all"), f"{each['runs']:,}", _cost_text(each)) for each in totals
-    ]
+        return output.show_json(records if per else record)
     output.table(((per or "").upper(), "RUNS", "COST"), rows)
-
-
-def _total(found: Sequence[RunInfo]) -> dict[str, Any]:
-    known = [info.cost for info in found if info.cost is not None]
-    total, unpriced = sum(known, Decimal(0)), len(found) - len(known)
-    return {
-        "runs": len(found),
-        "cost": None if unpriced else total,
-        "known_cost": total,
-        "unpriced": unpriced,
-    }
-
-
-def _cost_text(total: dict[str, Any]) -> str:
-    rest = f", and {output.count(total['unpriced'], 'run')} of unknown cost" if total["unpriced"] else ""
-    return output.dollars(total["known_cost"]) + rest
 
 
 def _turns(ctx: click.Context, param: click.Parameter, text: str | None) -> range | None:
@@ -165,10 +143,10 @@ def _turns(ctx: click.Context, param: click.Parameter, text: str | None) -> rang
 
 
 @runs.command()
-@run_argument
+@options.run_id("id")
 @click.option("--turns", metavar="RANGE", callback=_turns, help="Only these, as in 7, 7-9 or 7-.")
 @click.option("--request", type=int, metavar="TURN", help="Print that turn's request, as it was sent.")
-@click.option("--full", is_flag=True, help="Shorten nothing, and show reasoning.")
+@options.flag("--full", help="Shorten nothing, and show reasoning.")
 @common
 def show(
     id: str, turns: range | None, request: int | None, full: bool, store: str | None, as_json: bool
@@ -200,7 +178,7 @@ def show(
     timeline.show(run.events, full, turns)
     output.line(f"\n{standing.headline(run)}", bold=True)
     if run.labels:
-        output.line(f"Labels: {standing.label_text(run.labels)}")
+        output.line("Labels: " + " ".join(f"{name}={value}" for name, value in run.labels.items()))
     standing.show_next(run, opened, output.line)
 
 
@@ -217,7 +195,7 @@ def _show_request(run: Run[Any], turn: int, as_json: bool) -> None:
             {"resolution": plan.resolution, "body": body, "adjustments": plan.adjustments}
         )
     output.show_json(body) if output.on_terminal() else output.write(plan.content.decode())
-    ask.show_adjustments(plan.adjustments)
+    output.show_adjustments(plan.adjustments)
 
 
 def _show_map(info: MapInfo, store: RunStore) -> None:
@@ -226,18 +204,16 @@ def _show_map(info: MapInfo, store: RunStore) -> None:
     )
     output.line(_counts(info))
     if info.failures:
-        rows = [
-            (f"{each.count:,}", each.outcome or "", each.example, each.reason or "") for each in info.failures
-        ]
+        rows = [(f"{a.count:,}", a.outcome or "", a.example, message(a.reason or "")) for a in info.failures]
         output.line()
-        output.table(("ITEMS", "OUTCOME", "SUCH AS", "REASON"), [(*row[:3], message(row[3])) for row in rows])
+        output.table(("ITEMS", "OUTCOME", "SUCH AS", "REASON"), rows)
     output.line(f"\nIts items: {standing.command(store, 'list', flags=shlex.join(['--map', info.id]))}")
 
 
 @runs.command()
-@click.argument("ids", metavar="[RUN]...", nargs=-1, shell_complete=completion.run_ids)
-@click.option("-o", "--output", "path", type=click.Path(), help="Write a file that only you can read.")
-@click.option("--json", is_flag=True, expose_value=False, help="The output is JSON Lines in any case.")
+@options.run_ids
+@options.output(help="Write a file that only you can read.")
+@options.flag("--json", expose_value=False, help="The output is JSON Lines in any case.")
 @_selection
 @options.store
 def export(ids: tuple[str, ...], path: str | None, store: str | None, **filters: Any) -> None:
@@ -273,7 +249,7 @@ def _selected(store: RunStore, ids: Sequence[str], filters: options.Options) -> 
 
 def _may_delete(store: RunStore, number: int, yes: bool) -> bool:
     question = f"Delete {output.count(number, 'run')} from {store.backend.location}?"
-    return yes or not number or not output.can_ask() or standing.confirmed(question)
+    return yes or not number or not output.declined(question)
 
 
 def _counted(done: str, number: int, as_json: bool) -> None:
@@ -284,10 +260,10 @@ def _counted(done: str, number: int, as_json: bool) -> None:
 
 
 @runs.command()
-@click.argument("ids", metavar="[RUN]...", nargs=-1, shell_complete=completion.run_ids)
-@click.option("-f", "--force", is_flag=True, help="Also a run that is unfinished or has an uncertain call.")
+@options.run_ids
+@options.flag("-f", "--force", help="Also a run that is unfinished or has an uncertain call.")
 @_selection
-@_yes
+@options.yes
 @common
 def delete(
     ids: tuple[str, ...], force: bool, yes: bool, store: str | None, as_json: bool, **filters: Any
@@ -320,8 +296,8 @@ def delete(
 @options.age("--older-than", required=True, help="Such as 12h or 30d.")
 @_agents_only
 @_labelled
-@click.option("--dry-run", is_flag=True, help="List them, and remove nothing.")
-@_yes
+@options.flag("--dry-run", help="List them, and remove nothing.")
+@options.yes
 @common
 def prune(older_than: timedelta, agent: str | None, dry_run: bool, yes: bool, **given: Any) -> None:
     """Remove old finished runs.
@@ -336,8 +312,7 @@ def prune(older_than: timedelta, agent: str | None, dry_run: bool, yes: bool, **
     labels, before = (given["labels"] or {}).items(), time.time() - older_than.total_seconds()
     found = [info for info in opened.prunable(older_than, agent=agent) if labels <= info.labels.items()]
     if dry_run:
-        (output.show_json if given["as_json"] else _show_table)(found)
-        return
+        return output.show_json(found) if given["as_json"] else _show_table(found)
     if not _may_delete(opened, len(found), yes):
         found = []
     # Just those that were confirmed, less any that has changed since.

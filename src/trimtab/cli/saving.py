@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from tempfile import SpooledTemporaryFile
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import Raw, Struct
@@ -39,25 +39,26 @@ def load(
     data: bytes, path: str, fields: Sequence[str], encoding: str = "UTF-8", sheet: str | None = None
 ) -> Table:
     """The table in a file of any format. `fields` are the columns that are wanted."""
-    source, table = files.label(path), None
+    source = files.label(path)
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise ConfigurationError(
             f"{source} is an old or locked workbook. Save it as .xlsx, with no password."
         )
     if data.startswith(b"PK\x03\x04"):
-        table = _library("xlsx").read(data, source, fields, sheet)
-    elif sheet is not None:
+        return cast(Table, _library("xlsx").read(data, source, fields, sheet))
+    if sheet is not None:
         raise ConfigurationError(f"--sheet is for a workbook, and {source} is none.")
-    elif data.startswith(b"PAR1") and (data.endswith(b"PAR1") or tables.format_of(path) == "parquet"):
-        table = _library("parquet").read(data, source)
-    return table or tables.read_table(data, path, fields, encoding)
+    if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or tables.format_of(path) == "parquet"):
+        return cast(Table, _library("parquet").read(data, source))
+    return tables.read_table(data, path, fields, encoding)
 
 
 def check_fits(table: Table, to: Format) -> None:
-    """For use before work that costs money."""
-    library = _library(to) if to in BINARY else None
-    if to == "xlsx" and library:
-        library.check_fits(table)
+    """Refuse a table that could not be written so, before any work that costs money."""
+    if to == "xlsx":
+        _library(to).check_fits(table)
+    elif to == "parquet":
+        _library(to)
 
 
 def answers_in(path: str, to: Format, table: Table, error: str = "error") -> float:
@@ -154,19 +155,15 @@ class AnsweredRows:
         error = self._added[len(self._fields) or 1]
 
         def has_room(name: str) -> bool:
-            return (
-                not files.same_file(source, name)
-                and answers_in(name, self._to, self._table, error) <= self.count
-            )
+            is_input = files.same_file(source, name)
+            return not is_input and answers_in(name, self._to, self._table, error) <= self.count
 
         if has_room(path):
             self.write(path)
         elif self.count:
             stem, extension = os.path.splitext(path)
-            names = (
-                f"{stem}.partial{number if number > 1 else ''}{extension}" for number in itertools.count(1)
-            )
-            beside = next(filter(has_room, names))
+            numbers = itertools.chain([""], itertools.count(2))
+            beside = next(filter(has_room, (f"{stem}.partial{number}{extension}" for number in numbers)))
             self.write(beside, private=True)
             output.note(f"{path} is unchanged, since some rows have no answer. The rows are in {beside}.")
         else:
@@ -187,7 +184,7 @@ class AnsweredRows:
                     file.writelines(piece.encode() for piece in pieces)
         for name, free in zip(self._names, self._added, strict=True):
             if name != free:
-                output.note(f"There is already a column {name!r}, so the new one is {free!r}.", fg="yellow")
+                output.warn(f"There is already a column {name!r}, so the new one is {free!r}.")
         if is_sheet and not in_place and (guarded := sheets.guarded(table)):
             cells = output.count(guarded, "cell")
-            output.note(f"Put a ' before {cells} of yours that a spreadsheet could run as code.", fg="yellow")
+            output.warn(f"Put a ' before {cells} of yours that a spreadsheet could run as code.")

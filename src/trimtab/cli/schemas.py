@@ -2,13 +2,11 @@
 
 import os
 import re
-import sys
-from contextlib import redirect_stdout
 from typing import Any
 
 import msgspec
 
-from trimtab.cli import files
+from trimtab.cli import files, output
 from trimtab.core.errors import ConfigurationError
 from trimtab.core.request import JsonSchema
 from trimtab.schema.values import TypeCodec
@@ -26,10 +24,10 @@ _TYPE_WORD = re.compile(r"(?i)(?:int|integer|float|number|decimal|bool|boolean|l
 def read_schema(value: str) -> Any:
     """A JSON Schema, or a type."""
     if _names_class(value):
-        from trimtab.cli.modules import load_type
+        from trimtab.cli.agents import load_type
 
-        with redirect_stdout(sys.stderr):  # What its module prints is no part of the output.
-            return load_type(value)
+        output.divert_prints()
+        return load_type(value)
     if value.lstrip().startswith(("{", "[")):
         schema = _from_json(value, "--schema")
     elif re.fullmatch(r"(?i).*\.(json|ya?ml)|[^\s:]*[/.][^\s:]*", value) or os.path.isfile(value):

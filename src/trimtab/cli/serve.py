@@ -12,13 +12,13 @@ from trimtab.runs.store import RunStore
 
 
 @click.command(short_help="Open a local page of runs and approvals.")
-@click.argument("specs", metavar="[MODULE:AGENT]...", nargs=-1, type=click.Path(readable=False))
+@options.agent_spec("specs", metavar="[MODULE:AGENT]...", nargs=-1)
 @options.store
 @click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="Default: any free one.")
-@click.option("--no-open", is_flag=True, help="Print the address, and open no browser.")
+@options.flag("--no-open", help="Print the address, and open no browser.")
 @click.option("--context", metavar="MODULE:FUNCTION", help="Makes one context, for all runs' tools.")
 @options.connection
-def ui(specs: tuple[str, ...], store: str | None, port: int, no_open: bool, **given: Any) -> None:
+def ui(specs: tuple[str, ...], port: int, no_open: bool, **given: Any) -> None:
     """Serve a page of runs on this machine, with an inbox of what waits for a person.
 
     It drives every run that is due of the agents that you name. It needs the `ui` extra.
@@ -29,19 +29,18 @@ def ui(specs: tuple[str, ...], store: str | None, port: int, no_open: bool, **gi
     """
     from trimtab.ui import serve
 
-    loaded = [agents.load_agent(spec, store) for spec in specs]
-    agents.connect(loaded, given)
-    stores = [agent.store for agent in loaded] or [RunStore(store)]
+    loaded = options.named_agents(specs, given)
+    stores = [agent.store for agent in loaded] or [RunStore(given["store"])]
     if any(each.backend is not stores[0].backend for each in stores):
         raise ConfigurationError("These agents keep their runs in different stores. Choose one with --store.")
-    context = agents.make_context(given["context"]) if given["context"] else None
+    context = agents.make_context(given["context"])
     serve(stores[0], port=port, open_browser=not no_open, agents=loaded, context=context)
 
 
 @click.command(short_help="Drive every run that is due, until stopped.")
-@click.argument("specs", metavar="MODULE:AGENT...", nargs=-1, required=True, type=click.Path(readable=False))
+@options.agent_spec("specs", metavar="MODULE:AGENT...", nargs=-1, required=True)
 @options.context
-@click.option("--concurrency", type=click.IntRange(1), metavar="N", help="Runs at once, for each agent.")
+@options.number("--concurrency", help="Runs at once, for each agent.")
 @options.store
 @options.connection
 def worker(specs: tuple[str, ...], context: str | None, concurrency: int | None, **given: Any) -> None:
@@ -57,8 +56,7 @@ def worker(specs: tuple[str, ...], context: str | None, concurrency: int | None,
     """
     from trimtab.runs.worker import CONCURRENCY, Worker
 
-    loaded = [agents.load_agent(spec, given["store"]) for spec in specs]
-    agents.connect(loaded, given)
+    loaded = options.named_agents(specs, given)
     make = agents.load_function(context) if context else None
     if not logging.root.handlers and logging.lastResort:
         logging.lastResort.setLevel(logging.INFO)

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import getpass
 import shlex
-import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from trimtab.cli import modules, output
+from trimtab.cli import agents, output
 from trimtab.cli.errors import Exit, message
 from trimtab.core.errors import TrimtabError
 from trimtab.runs.definition import UNNAMED
 from trimtab.runs.journal import lineage
-from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.policy import Call
 from trimtab.runs.machine.standing import Need
-from trimtab.runs.machine.state import State
 from trimtab.runs.run import Run, stored_answer
 from trimtab.runs.store import RunStore
 from trimtab.schema.jsontext import InvalidValue, parse
@@ -33,11 +31,9 @@ def exit_code(run: Run[Any]) -> Exit:
 
 
 def record(run: Run[Any]) -> dict[str, Any]:
-    names = (
-        "id agent status outcome text pending uncertain deferred turns dropped usage cost adjustments".split()
-    )
+    names = "id agent status outcome text pending uncertain deferred turns dropped usage cost adjustments"
     error = run.error and {"code": run.error.code, "message": str(run.error)}
-    return {name: getattr(run, name) for name in names} | {
+    return {name: getattr(run, name) for name in names.split()} | {
         "labels": dict(run.labels),
         "conversation": run.conversation,
         "answer": stored_answer(run),
@@ -46,29 +42,26 @@ def record(run: Run[Any]) -> dict[str, Any]:
 
 
 def headline(run: Run[Any]) -> str:
-    spent = output.spent(run.usage.input_tokens, run.usage.output_tokens, run.cost)
+    spent = output.spent(run.usage, run.cost)
     turns = output.count(run.turns, "turn") + (f", {run.dropped:,} dropped" if run.dropped else "")
     return f"Run {run.id} · {run.outcome or run.status} · {turns} · {spent}"
 
 
-def label_text(labels: Mapping[str, str]) -> str:
-    return " ".join(f"{name}={value}" for name, value in labels.items())
-
-
-def open_calls(run: Run[Any], need: Need) -> list[tuple[str, State, CallState]]:
-    """Each call with this need: its id, the state of the run or sub-agent that made it, and its own."""
-    return [(prefix + call.id, owner.state, call) for prefix, owner, call in run._seen.calls(need)]
-
-
 def questions(run: Run[Any]) -> dict[str, tuple[str, ...]]:
     """The choices of each deferred call that asks the user, by its id. With none, any answer will do."""
-    return {id: call.choices for id, _, call in open_calls(run, "deferred") if call.choices is not None}
+    deferred = run._seen.calls("deferred")
+    return {prefix + call.id: call.choices for prefix, _, call in deferred if call.choices is not None}
 
 
 def call_text(call: Call) -> str:
     """All of it, with nothing hidden, since a person decides on what they see."""
     reason = f"\nReason: {output.one_line(call.reason)}" if call.reason else ""
     return output.revealed(f"{output.one_line(call.tool)} {output.json_text(call.arguments)}{reason}")
+
+
+def show_call(call: Call, what: str, say: Callable[..., None]) -> None:
+    say(f"\nCall {call.id} {what}:", fg="yellow", bold=True)
+    say(call_text(call))
 
 
 def command(store: RunStore, verb: str, *values: str, flags: str = "", name_store: bool = False) -> str:
@@ -97,50 +90,39 @@ def show_next(
     `spec` names its agent, if that is known.
     """
 
-    def with_result(verb: str, need: Need, call: Call, *values: str, flags: str = "") -> str:
-        if any(
-            id == call.id and state.config and state.config.redacts for id, state, _ in open_calls(run, need)
-        ):
-            flags = f"{flags} --agent {shlex.quote(spec or _spec(_root(run, store)))}".lstrip()
+    def giving(verb: str, need: Need, call: Call, *values: str, flags: str = "") -> str:
+        """A command that gives a result. That must pass through the `redact=` of an agent that has one."""
+        for prefix, owner, each in run._seen.calls(need):
+            if prefix + each.id == call.id and owner.state.config and owner.state.config.redacts:
+                flags = f"{flags} --agent {shlex.quote(spec or _spec(_root(run, store)))}".lstrip()
         return command(store, verb, run.id, call.id, *values, flags=flags)
 
     if run.error:
         say(message(run.error), fg="red")
     for call in run.uncertain:
-        say(f"\nCall {call.id} may or may not have taken effect:", fg="yellow", bold=True)
-        say(call_text(call))
-        say(f"  If it did:  {with_result('settle', 'uncertain', call, flags='--result TEXT')}")
+        show_call(call, "may or may not have taken effect", say)
+        say(f"  If it did:  {giving('settle', 'uncertain', call, flags='--result TEXT')}")
         if run.outcome in (None, "failed"):
             say(f"  If not:     {command(store, 'retry', run.id, call.id)}")
     for call in run.pending:
-        say(f"\nCall {call.id} awaits approval:", fg="yellow", bold=True)
-        say(call_text(call))
+        show_call(call, "awaits approval", say)
         say(f"  {command(store, 'approve', run.id, call.id)}")
         say(f"  {command(store, 'reject', run.id, call.id, flags='--reason TEXT')}")
     asked = questions(run)
     for call in run.deferred:
-        until = (
-            time.strftime(" until %Y-%m-%d %H:%M:%S", time.localtime(call.expires_at))
-            if call.expires_at
-            else ""
-        )
-        say(
-            f"\nCall {call.id} waits for {'an answer' if call.id in asked else 'a value'}{until}:",
-            fg="yellow",
-            bold=True,
-        )
-        say(call_text(call))
+        what = "waits for an answer" if call.id in asked else "waits for a value"
+        if call.expires_at:
+            what += time.strftime(" until %Y-%m-%d %H:%M:%S", time.localtime(call.expires_at))
+        show_call(call, what, say)
         # The model's choices stay out of the command, since shells differ in how they quote.
-        say(f"  {with_result('provide', 'deferred', call, 'ANSWER' if call.id in asked else 'VALUE')}")
+        say(f"  {giving('provide', 'deferred', call, 'ANSWER' if call.id in asked else 'VALUE')}")
     if run.outcome == "failed":
         say(f"Fix the cause, then: {resume or _how_to_resume(run, store, spec)}")
     elif run.status == "suspended" and run._state.batch:
         say(message(run.explain()))
     elif run.status in ("suspended", "unattended"):
-        is_timed = any(call.expires_at for call in run.deferred)
-        when = (
-            "To go on" if run.status == "unattended" else "Then, or after that time" if is_timed else "Then"
-        )
+        then = "Then, or after that time" if any(call.expires_at for call in run.deferred) else "Then"
+        when = "To go on" if run.status == "unattended" else then
         say(f"{when}: {resume or _how_to_resume(run, store, spec)}")
 
 
@@ -151,7 +133,7 @@ def _root(run: Run[Any], store: RunStore) -> Run[Any]:
 
 def _spec(run: Run[Any]) -> str:
     """A log has its agent's name, but not where that is defined."""
-    return (run.agent != UNNAMED and modules.spec_of(run.agent)) or _ANY_AGENT
+    return (run.agent != UNNAMED and agents.spec_of(run.agent)) or _ANY_AGENT
 
 
 def _how_to_resume(run: Run[Any], store: RunStore, spec: str | None) -> str:
@@ -184,27 +166,7 @@ def edits(text: str) -> dict[str, Any]:
     return found
 
 
-def ask_person(question: str) -> str | None:
-    """None at the end of input."""
-    if sys.platform != "win32":
-        import termios
-
-        # Keys pressed before the question was shown are no answer to it.
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)
-    output.note(question, end=" ", bold=True)
-    if not (reply := sys.stdin.buffer.readline()):
-        output.note()
-        return None
-    return reply.decode(sys.stdin.encoding, "replace").strip()
-
-
-def confirmed(question: str) -> bool:
-    return (ask_person(f"{question} [y/N]") or "").lower() in ("y", "yes")
-
-
 def user_name() -> str | None:
-    import getpass
-
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # As in a container, whose user may have no name.

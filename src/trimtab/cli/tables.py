@@ -35,7 +35,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\uffff"  # No character at all, so it splits no row.
 _DECLARED = re.compile(r'(?i)"?sep=([^"\r\n])"?[,;\t ]*(?=[\r\n])')
 _LABEL_OR_YEAR = re.compile(r":|^#\s*\w|\b(?:19|20)\d\d\b")
-_HEADER_WITHIN = 50
+HEADER_WITHIN = 50
 MAX_CELLS = 200_000_000
 
 
@@ -72,6 +72,11 @@ def format_of(path: str) -> Format | None:
     return _EXTENSIONS.get(path.rpartition(".")[2].lower())
 
 
+def is_text(cell: Cell) -> bool:
+    """True for text and for a JSON string. A number that is written in quotes must not become a number."""
+    return bytes(cell).startswith(b'"') if isinstance(cell, Raw) else cell is not None
+
+
 def text_of(cell: Cell) -> str:
     """A cell as a prompt or a CSV file shows it. Null and NaN, which stand for no value, are empty."""
     if not isinstance(cell, Raw):
@@ -85,10 +90,7 @@ def text_of(cell: Cell) -> str:
 
 
 def read_table(data: bytes, path: str, fields: Sequence[str], encoding: str = "UTF-8") -> Table:
-    """CSV or JSON. `fields` are the wanted columns.
-
-    They tell the header from a title, and the delimiter too.
-    """
+    """CSV or JSON. `fields` are the wanted columns, by which the header and the delimiter are found."""
     source = files.label(path)
     advice = "Save it as CSV UTF-8, or name its encoding, as in --encoding cp1252."
     text, fence = files.as_utf8(data, path, advice, encoding), []
@@ -182,10 +184,13 @@ def check_size(rows: int, columns: int, source: str) -> None:
 
 
 class Header(Struct):
+    """A line that may be the header, as one delimiter splits it."""
+
     line: int
     cells: list[str]
     delimiter: str
     has_fields: bool
+    """True if it has every wanted column."""
 
     @property
     def width(self) -> int:
@@ -233,7 +238,7 @@ def find_header(
     wanted = set(map(folded, fields))
     rows = [
         Header(line, cells, delimiter, wanted <= {folded(name[:500]) for name in names})
-        for line, cells, names in islice(records, _HEADER_WITHIN)
+        for line, cells, names in islice(records, HEADER_WITHIN)
     ]
     found: Header | None = None
     for at, row in enumerate(rows):
@@ -247,7 +252,10 @@ def find_header(
 
 
 def _heads(rows: Sequence[Header], at: int) -> bool:
-    """True if this row can be the header. A value can equal a column's name, so it must stand out."""
+    """True if all that is above this row can be titles.
+
+    If not, it may be data that equals a column's name.
+    """
     header = rows[at]
     above, below = ([row for row in part if row.width] for part in (rows[:at], rows[at + 1 :]))
     if not above:

@@ -13,7 +13,7 @@ _BRIEF_LENGTH = 1500
 
 
 def show(events: Sequence[log.Event], full: bool, turns: range | None = None) -> None:
-    """What led up to a reply belongs to its turn, and so do its calls."""
+    """Print the log, or some `turns`. A turn is a reply, what led up to it, and its calls."""
     entries, turn = timeline(events)[1], 0
     lines: list[tuple[log.Event, str, str]] = []
     last = sum(entry.kind == "reply" for entry in entries)
@@ -47,13 +47,10 @@ def _lines(entry: Entry, full: bool, turn: int) -> Iterator[tuple[log.Event, str
             took = f" · {entry.seconds:.1f} s" if result is not None and entry.seconds is not None else ""
             yield step.event, f"{entry.call.id} {step.title}{took}", result or ""
     elif isinstance(event, log.Replied):
-        spent = output.spent(event.usage.input_tokens, event.usage.output_tokens, event.cost)
-        fate = " · discarded" if event.discarded else ""
-        yield (
-            event,
-            f"turn {turn} · {entry.title} · {event.seconds:.1f} s · {spent}{fate}",
-            _content(event.message, full),
+        heading = (
+            f"turn {turn} · {entry.title} · {event.seconds:.1f} s · {output.spent(event.usage, event.cost)}"
         )
+        yield event, heading + (" · discarded" if event.discarded else ""), _content(event.message, full)
         if sources := output.sources(event.message):
             yield event, "sources", "\n".join(sources)
         yield from ((event, "adjusted", str(adjustment)) for adjustment in event.adjustments)

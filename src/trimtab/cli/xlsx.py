@@ -12,7 +12,6 @@ from decimal import Decimal
 from typing import Any, BinaryIO
 
 import openpyxl
-from msgspec import Raw
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.cell.read_only import ReadOnlyCell
 
@@ -24,6 +23,7 @@ _MOST_ROWS, _MOST_COLUMNS, _LONGEST_CELL = 1_048_576, 16_384, 32_767
 # A workbook writes a character that XML cannot hold as _x000D_, and so must escape text that looks like that.
 _ESCAPED = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff]|FFF[EF])_")
 _NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_NUMBER = re.compile(r"-?[0-9.]+([eE][-+]?[0-9]{1,2})?")
 Grid = list[tuple[int, list[str]]]
 
 
@@ -56,7 +56,7 @@ def _read(data: bytes, source: str, fields: Sequence[str], sheet: str | None) ->
     headers = {}
     for name, page in pages.items():
         if name == sheet or (sheet is None and page.sheet_state == "visible"):
-            top = _grid(page.iter_rows(max_row=50), set())
+            top = _grid(page.iter_rows(max_row=tables.HEADER_WITHIN), set())
             if any(cells for _, cells in top):
                 headers[name] = tables.find_header(((line, cells, cells) for line, cells in top), fields)
     if not headers:
@@ -109,10 +109,7 @@ def _grid(rows: Iterable[Sequence[Any]], blanks: set[tuple[int, int]]) -> Grid:
 
 
 def _text(cell: Any) -> str:
-    """Dates are ISO, and numbers keep all their digits.
-
-    Of a format, only what changes the meaning is applied.
-    """
+    """Dates are ISO, and numbers keep their digits. Of a format, only what changes the meaning applies."""
     value = cell.value
     if value is None or isinstance(value, str):
         return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), value or "")
@@ -163,14 +160,11 @@ def write(file: BinaryIO, table: Table, added: Sequence[str], answers: Iterable[
             kept.number_format = cell.format
             return kept
         text = text_of(cell)
-        if isinstance(cell, Raw) and not bytes(cell).startswith(b'"'):
+        if not tables.is_text(cell):
             if text in ("true", "false"):
                 return text == "true"
             # A number that a spreadsheet would round stays text.
-            if (
-                re.fullmatch(r"-?[0-9.]+([eE][-+]?[0-9]{1,2})?", text)
-                and len(Decimal(text).as_tuple().digits) <= 15
-            ):
+            if _NUMBER.fullmatch(text) and len(Decimal(text).as_tuple().digits) <= 15:
                 return float(text)
         if not (text := _storable(text, line)).startswith(("=", "#")):
             return text or None
