@@ -26,6 +26,7 @@ from trimtab.core.errors import ConfigurationError
 from trimtab.core.messages import Message, as_messages
 from trimtab.runs.agent import parts
 from trimtab.runs.identity import checked_labels
+from trimtab.runs.journal import Snapshot
 from trimtab.runs.machine import log
 from trimtab.runs.map.driving import Map
 from trimtab.runs.map.items import Items, is_in_batch, stored_runs
@@ -117,7 +118,7 @@ class MapJob:
         (agent, env), found = parts(self._agent), {}
         ids = {self._run_id(key, last): key for key in keys if (last := self._last(key)).outcome}
         for id, records in env.store.read_many(list(ids)).items() if ids else ():
-            found[ids[id]] = Run._alone(env.store, id, log.decode(id, records), agent)
+            found[ids[id]] = Run(Snapshot.alone(env.store, id, log.decode(id, records)), agent)
         return found
 
     def batch_advice(self) -> str:
