@@ -136,7 +136,7 @@ def _inline(url: str, name: str | None = None) -> Attachment:
 
 
 def _field(item: Any, key: str, kind: type = str) -> Any:
-    if not isinstance(item, Mapping):
+    if not isinstance(item, (dict, Mapping)):  # The first is far quicker to check.
         raise ValueError(f"a dict with {key!r} was expected, not {type(item).__name__}")
     if not isinstance(value := item.get(key), kind):
         raise ValueError(f"{key!r} is missing, or is not a {'dict' if kind is Mapping else kind.__name__}")

@@ -104,30 +104,35 @@ class ProviderLM:
 
     def bind(self, request: Request, *, stream: bool = False) -> Endpoint:
         """Work out all of a request but its messages, so that many calls can share the work."""
-        return self.for_model(request.model)._bind(request, stream, HttpEndpoint)
+        lm = self.for_model(request.model)
+        row = lm.provider
+        codec = wire.codec(row.dialect, request, row.quirks, provider=row.name, stream=stream)
+        accept = "text/event-stream" if codec.stream else "application/json"
+        headers = lm._headers((("accept", accept), *codec.headers))
+        if request.headers:
+            headers = lm._with_callers(headers, request.headers)
+        kind = StreamedEndpoint if codec.stream else HttpEndpoint
+        return kind(lm, headers, codec, lm._transport or transports.default_transport())
 
     def complete(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> Response[Any]:
         """Send the request once, and return the whole reply."""
-        endpoint = self.bind(request)
-        return endpoint.send(endpoint.encode(as_messages(request.messages)), self._limits(request, deadlines))
+        endpoint, body, deadlines = self._ready(request, deadlines, stream=False)
+        return endpoint.send(body, deadlines)
 
     async def acomplete(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> Response[Any]:
         """As `complete`, without blocking the event loop."""
-        endpoint = self.bind(request)
-        body = endpoint.encode(as_messages(request.messages))
-        return await endpoint.asend(body, self._limits(request, deadlines))
+        endpoint, body, deadlines = self._ready(request, deadlines, stream=False)
+        return await endpoint.asend(body, deadlines)
 
     def stream(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> Stream[Any]:
         """Stream the reply as deltas. Use it in `with`, so that leaving early hangs up."""
-        endpoint = self.bind(request, stream=True)
-        body = endpoint.encode(as_messages(request.messages))
-        return Stream(lambda: endpoint.open(body, self._limits(request, deadlines)))
+        endpoint, body, deadlines = self._ready(request, deadlines, stream=True)
+        return Stream(lambda: endpoint.open(body, deadlines))
 
     def astream(self, request: Request, *, deadlines: Deadlines = DEFAULT_DEADLINES) -> AsyncStream[Any]:
         """As `stream`, for `async with` and `async for`."""
-        endpoint = self.bind(request, stream=True)
-        body = endpoint.encode(as_messages(request.messages))
-        return AsyncStream(lambda: endpoint.aopen(body, self._limits(request, deadlines)))
+        endpoint, body, deadlines = self._ready(request, deadlines, stream=True)
+        return AsyncStream(lambda: endpoint.aopen(body, deadlines))
 
     def list_models(self, *, timeout: float = 30) -> list[ModelInfo]:
         """Every page of the provider's own list. `timeout` is for each page."""
@@ -137,9 +142,7 @@ class ProviderLM:
             key = self._sign_if_possible(self.provider.quirks.metadata != "openrouter")  # Its list is public.
             try:
                 reply = self._send(key, "GET", key.base_url + path, b"", timeout, headers)
-                if 200 <= reply.status < 300:
-                    return reply.body
-                raise failure(self.provider.name, reply.status, reply.headers, reply.body)
+                return body_of(reply, self.provider.name)
             except ModelError as error:
                 key.scrub(error)
                 raise
@@ -169,25 +172,11 @@ class ProviderLM:
             key.scrub(error)
             raise
 
-    def _limits(self, request: Request, deadlines: Deadlines) -> Deadlines:
-        is_unset = deadlines is DEFAULT_DEADLINES
-        return (
-            wire.default_deadlines(self.provider.for_model(request.model).dialect, request)
-            if is_unset
-            else deadlines
-        )
-
-    def _bind(self, request: Request, stream: bool, kind: type[HttpEndpoint]) -> Endpoint:
-        row = self.provider
-        codec = wire.codec(row.dialect, request, row.quirks, provider=row.name, stream=stream)
-        if codec.stream and not stream:
-            kind = StreamedEndpoint
-        accept = "text/event-stream" if codec.stream else "application/json"
-        headers = self._headers((("accept", accept), *codec.headers))
-        if request.headers:
-            headers = self._with_callers(headers, request.headers)
-        transport = self._transport or transports.default_transport()
-        return kind(self, codec.path, headers, codec, transport)
+    def _ready(self, request: Request, limits: Deadlines, stream: bool) -> tuple[Endpoint, bytes, Deadlines]:
+        endpoint = self.bind(request, stream=stream)
+        if limits is DEFAULT_DEADLINES:
+            limits = wire.default_deadlines(self.provider.for_model(request.model).dialect, request)
+        return endpoint, endpoint.encode(as_messages(request.messages)), limits
 
     def _headers(self, own: Headers, with_rows: bool = True) -> Headers:
         pairs = (
@@ -201,7 +190,7 @@ class ProviderLM:
     @hides_locals
     def _with_callers(self, ours: Headers, given: HiddenHeaders) -> Headers:
         """A caller's header replaces ours of that name, but betas add up. A secret is guarded as a key is."""
-        row, headers = self.provider, dict(ours)
+        row = self.provider
         if row.auth.lower() in given.by_name:
             raise ConfigurationError(
                 f"headers cannot set {row.auth!r}, which signs the request. "
@@ -209,10 +198,9 @@ class ProviderLM:
             )
         if Key().at("", replace(row, headers=tuple(given.by_name.items()))).is_secret:
             self._check_address(self.base_url)
-        for name, value in given.by_name.items():
-            headers[name] = (
-                f"{headers[name]},{value}" if name == "anthropic-beta" and name in headers else value
-            )
+        headers = dict(ours) | given.by_name
+        if "anthropic-beta" in given.by_name and (betas := dict(ours).get("anthropic-beta")):
+            headers["anthropic-beta"] = f"{betas},{headers['anthropic-beta']}"
         return tuple(headers.items())
 
     def _send(
@@ -226,11 +214,11 @@ class ProviderLM:
     ) -> HttpResponse:
         transport = self._transport or transports.default_transport()
         # The row's own headers may hold secrets, so they go only where a key may.
-        return transport.send(
-            _signed(key, method, url, self._headers(headers, bool(key.base_url)), body), timeout
-        )
+        headers = self._headers(headers, with_rows=bool(key.base_url))
+        return transport.send(_signed(key, method, url, headers, body), timeout)
 
     def _key(self) -> Key:
+        """A provider that has a login in place of an API key overrides this."""
         return self._credentials.key()
 
     def sign(self) -> Key:
@@ -275,6 +263,7 @@ class ProviderLM:
             return self._clear(Key(), self.base_url)
 
     def _clear(self, key: Key, url: str) -> Key:
+        """The key tied to this address. Raises if it may not go there."""
         key = key.at(url, self.provider)
         if key.is_secret:
             self._check_address(url)
@@ -297,17 +286,22 @@ def _signed(key: Key, method: Literal["GET", "POST"], url: str, headers: Headers
     return HttpRequest(method, url, key.signer(HttpRequest(method, url, headers, body)), body)
 
 
+def body_of(reply: HttpResponse, provider: str) -> bytes:
+    """Raises the provider's error, unless the status is a success."""
+    if 200 <= reply.status < 300:
+        return reply.body
+    raise failure(provider, reply.status, reply.headers, reply.body)
+
+
 class HttpEndpoint:
     """Sends one prepared request with any messages. Each send looks up the key and address anew."""
 
-    def __init__(
-        self, lm: ProviderLM, path: str, headers: Headers, codec: wire.Codec, transport: Transport
-    ) -> None:
+    def __init__(self, lm: ProviderLM, headers: Headers, codec: wire.Codec, transport: Transport) -> None:
         self.encode: Callable[[Sequence[Message]], bytes] = codec.encode
         self.extend: Callable[[Sequence[Message], bytes], bytes] | None = codec.encode
         self._lm = lm
         self._provider = lm.provider.name
-        self._path = path
+        self._path = codec.path
         self._headers = headers
         self._codec = codec
         self._transport = transport
@@ -324,7 +318,8 @@ class HttpEndpoint:
         """Send the body once, and wait for the whole reply."""
         key = self._lm.sign()
         try:
-            return self._decode(self._transport.send(self._post(body, key), deadlines.whole_call))
+            reply = self._transport.send(self._post(body, key), deadlines.whole_call)
+            return self._codec.decode(body_of(reply, self._provider))
         except ModelError as error:
             self._label(error, key)
             raise
@@ -333,7 +328,8 @@ class HttpEndpoint:
         """As `send`, without blocking the event loop."""
         key, deadlines = await self._lm.asign(deadlines)
         try:
-            return self._decode(await self._transport.asend(self._post(body, key), deadlines.whole_call))
+            reply = await self._transport.asend(self._post(body, key), deadlines.whole_call)
+            return self._codec.decode(body_of(reply, self._provider))
         except ModelError as error:
             self._label(error, key)
             raise
@@ -375,11 +371,6 @@ class HttpEndpoint:
     def _post(self, body: bytes, key: Key) -> HttpRequest:
         return _signed(key, "POST", key.base_url + self._path, self._headers, body)
 
-    def _decode(self, reply: HttpResponse) -> Response[Any]:
-        if 200 <= reply.status < 300:
-            return self._codec.decode(reply.body)
-        raise failure(self._provider, reply.status, reply.headers, reply.body)
-
     def _label(self, error: ModelError, key: Key) -> None:
         error.provider = error.provider or self._provider
         key.scrub(error)
@@ -417,4 +408,4 @@ class StreamOnly:
 
 
 class StreamedEndpoint(StreamOnly, HttpEndpoint):
-    """Asks for a stream even when the caller wants the whole reply."""
+    """Its requests ask for a stream, even when the caller wants the whole reply."""

@@ -8,7 +8,7 @@ from trimtab import transport as transports
 from trimtab.core.model_errors import ModelError
 from trimtab.core.request import Deadlines
 from trimtab.providers.key import Key, scrub_headers
-from trimtab.providers.lm import ProviderLM, _signed
+from trimtab.providers.lm import ProviderLM, _signed, body_of
 from trimtab.providers.replies import MAX_ERROR_BYTES, failure
 from trimtab.transport.curl import CurlTransport
 from trimtab.transport.protocol import HttpRequest
@@ -28,12 +28,10 @@ async def send(lm: ProviderLM, request: ServiceRequest, timeout: float, awaits: 
     transport, signed = lm._transport or transports.default_transport(), _addressed(lm, request, key)
     try:
         reply = await transport.asend(signed, left.whole_call) if awaits else transport.send(signed, timeout)
-        if not 200 <= reply.status < 300:
-            raise failure(lm.provider.name, reply.status, reply.headers, reply.body)
+        return body_of(reply, lm.provider.name)
     except ModelError as error:
         _label(error, lm, request, key)
         raise
-    return reply.body
 
 
 def download(lm: ProviderLM, request: ServiceRequest, patience: float) -> Generator[bytes, None, None]:

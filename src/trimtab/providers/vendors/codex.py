@@ -15,7 +15,7 @@ from trimtab.core.errors import MissingCredentialError
 from trimtab.core.lm import Endpoint
 from trimtab.core.request import Request
 from trimtab.providers.key import Key
-from trimtab.providers.lm import ProviderLM, StreamedEndpoint
+from trimtab.providers.lm import ProviderLM
 
 
 class _Tokens(Struct):
@@ -41,7 +41,7 @@ class CodexLM(ProviderLM):
 
     def bind(self, request: Request, *, stream: bool = False) -> Endpoint:
         """Prepare a request. It is always streamed, as the service takes no other."""
-        return self._bind(request, True, StreamedEndpoint)
+        return super().bind(request, stream=True)
 
     def check_credentials(self) -> None:
         """Raise now if the login is missing, damaged or expired."""
