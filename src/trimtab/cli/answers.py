@@ -115,11 +115,10 @@ class MapJob:
 
     def runs(self, keys: Iterable[str]) -> dict[str, Run[Any]]:
         """The runs of those prompts that have finished, read with one query."""
-        (agent, env), found = parts(self._agent), {}
+        agent, env = parts(self._agent)
         ids = {self._run_id(key, last): key for key in keys if (last := self._last(key)).outcome}
-        for id, records in env.store.read_many(list(ids)).items() if ids else ():
-            found[ids[id]] = Run(Snapshot.alone(env.store, id, log.decode(id, records)), agent)
-        return found
+        logs = env.store.read_many(list(ids)) if ids else {}
+        return {ids[id]: Run(Snapshot.alone(env.store, id, log.decode(id, logs[id])), agent) for id in logs}
 
     def batch_advice(self) -> str:
         """What to do about the rows that are in batches. An uncertain batch comes first."""
