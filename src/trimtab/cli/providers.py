@@ -23,6 +23,8 @@ from trimtab.providers.registry import PROVIDERS
 from trimtab.routing import LMRouter
 
 _EXTRAS = {
+    "agui": "ag_ui",
+    "data": "openpyxl",
     "httpx": "httpx",
     "local": "xllamacpp",
     "mcp": "mcp",
