@@ -51,6 +51,7 @@ def test_examples_run(page, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_tests_exist(page):
     text = page.read_text()
+    assert len(re.findall(r"(?m)^```\w", text)) == len(re.findall(r"(?m)^```$", text)), "a block is open"
     for runner, _, _ in BLOCK.findall(text):
         assert not runner or page.name in (ROOT / runner).read_text()
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", text)
