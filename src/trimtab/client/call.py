@@ -56,9 +56,8 @@ def remember(cache: dict[K, V], key: K, value: V, limit: int) -> V:
 
 
 def jitter() -> float:
-    """From 0 to 1. `random` would give equally seeded workers equal delays, and disturb the program's own
-    use.
-    """
+    """A random number from 0 to 1, to spread retries."""
+    # `random` would give equally seeded workers equal delays, and disturb the program's own sequence.
     return int.from_bytes(os.urandom(2)) / 0xFFFF
 
 

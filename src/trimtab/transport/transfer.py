@@ -180,6 +180,8 @@ class Transfer(Owner):
             raise rules.timed_out(self.origin, timeout, "not_sent")
         if request.method == "POST":
             self.curl.setopt(pycurl.POSTFIELDS, request.body)  # Not copied.
+            # libcurl sends one buffer and then waits for the socket again, so a large body gets a larger one.
+            self.curl.setopt(pycurl.UPLOAD_BUFFERSIZE, 2**19 if len(request.body) > 2**16 else 2**16)
         else:
             self.curl.setopt(pycurl.HTTPGET, True)
         self._sends = self._received = 0
