@@ -35,15 +35,26 @@ INTRO = """\
 
 <!-- Written by scripts/provider_docs.py from the registry. Do not edit. -->
 
-Name a model as `provider:model`. [Routing](routing.md) covers keys, addresses, the two providers that use a
-login, and adding a provider of your own. No hosted provider has been called from this project: the last
-column says what each row rests on. To try one with your own key, run `trimtab check provider:model`.
+This page lists the providers that Trimtab knows, and how far each has been checked. To use one, set the
+variable in its Key column, and name a model as `provider:model`:
+
+```sh
+export GROQ_API_KEY=...
+trimtab ask -m groq:openai/gpt-oss-120b 'Name a prime.'
+```
+
+A provider's *dialect* is the API that it speaks. [Routing](routing.md) covers other ways to give a key or an
+address, and how to add a provider of your own.
+
+**No hosted provider has been called live from this project.** The last column says
+[how each was checked](#how-each-was-checked). To try one with your own key, run
+`trimtab check provider:model`.
 """
 LIMITS = """\
 ## What each provider takes
 
 These hold for every model in the provider's usual dialect. `Client` [fits a request](fitting.md) to them and
-records what it changed. A router sends a request as given.
+records what it changed. `LMRouter` sends a request as given.
 """
 
 
