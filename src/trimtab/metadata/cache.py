@@ -21,6 +21,8 @@ UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, RecursionError
 
 
 class Documents:
+    """The documents of the server at `base_url`, by path. `fetch` gets one from there."""
+
     def __init__(
         self, folder: str | os.PathLike[str] | None, base_url: str, fetch: Callable[[str], bytes]
     ) -> None:

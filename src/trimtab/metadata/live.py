@@ -1,6 +1,4 @@
-"""Reads a server's metadata in a thread, once for all who ask, while none of them waits long."""
-
-from __future__ import annotations
+"""Reads a server's metadata on a thread. Callers share one reading, and wait only so long for it."""
 
 import os
 import threading
@@ -8,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 from trimtab.core.errors import TrimtabError
 from trimtab.core.model_errors import ModelError
@@ -16,9 +13,7 @@ from trimtab.core.process import in_thread
 from trimtab.fit.capabilities import ModelCapabilities
 from trimtab.metadata import openrouter, servers
 from trimtab.metadata.cache import RETRY_AFTER, UNREADABLE, Documents
-
-if TYPE_CHECKING:
-    from trimtab.providers.lm import ProviderLM
+from trimtab.providers.lm import ProviderLM
 
 PATIENCE = 4.0
 """Seconds that calls wait. After that they use the best that is known, and the reading goes on."""
@@ -26,12 +21,15 @@ _FETCH_TIMEOUT = 30.0
 
 Keep = Callable[[ModelCapabilities, float], ModelCapabilities]
 """Stores a record until the given time, and returns the one to use."""
+Expiry = Callable[[ModelCapabilities], float]
 
 
 class Lookup:
-    """One reading of one model's metadata."""
+    """One reading of one model's metadata. It starts when it is made."""
 
-    def __init__(self, initial: ModelCapabilities, keep: Keep) -> None:
+    def __init__(
+        self, initial: ModelCapabilities, answers: Iterator[ModelCapabilities], expires: Expiry, keep: Keep
+    ) -> None:
         self._best = initial
         self._keep = keep
         self._deadline = time.monotonic() + PATIENCE
@@ -39,10 +37,9 @@ class Lookup:
         self._wakers: list[Callable[[], object]] = []
         self._result: ModelCapabilities | None = None
         self.done = threading.Event()
+        in_thread(partial(self._run, answers, expires))
 
-    def run(
-        self, answers: Iterator[ModelCapabilities], expires: Callable[[ModelCapabilities], float]
-    ) -> None:
+    def _run(self, answers: Iterator[ModelCapabilities], expires: Expiry) -> None:
         try:
             with suppress(TrimtabError, *UNREADABLE):
                 for answer in answers:
@@ -95,20 +92,15 @@ class Lookups:
             return lookup
 
     def _start(self, lm: ProviderLM, model: str, keep: Keep) -> Lookup:
-        base = str(lm.base_url).rstrip("/")
-        if lm.provider.quirks.metadata == "openrouter":
-            documents = self._documents.setdefault(
-                base, Documents(self._cache_dir, base, partial(_fetch, lm, base))
-            )
-            lookup = Lookup(openrouter.UNKNOWN, keep)
-            work = openrouter.describe(documents, model), partial(_gateway_expiry, documents)
-        else:
-            is_ollama = lm.provider.quirks.metadata == "ollama"
-            describe = servers.describe_ollama if is_ollama else servers.describe_llamacpp
-            lookup = Lookup(ModelCapabilities(), keep)
-            work = describe(partial(_fetch, lm, base.removesuffix("/v1")), model), partial(_server_expiry)
-        in_thread(partial(lookup.run, *work))
-        return lookup
+        base, source = lm.base_url.rstrip("/"), lm.provider.quirks.metadata
+        if source == "openrouter":
+            new = Documents(self._cache_dir, base, partial(_fetch, lm, base))
+            documents = self._documents.setdefault(base, new)
+            answers = openrouter.describe(documents, model)
+            return Lookup(openrouter.UNKNOWN, answers, partial(_gateway_expiry, documents), keep)
+        describe = servers.describe_ollama if source == "ollama" else servers.describe_llamacpp
+        answers = describe(partial(_fetch, lm, base.removesuffix("/v1")), model)
+        return Lookup(ModelCapabilities(), answers, _server_expiry, keep)
 
 
 def _fetch(lm: ProviderLM, root: str, path: str, body: bytes = b"") -> bytes:

@@ -15,11 +15,11 @@ from trimtab.core.process import warn
 from trimtab.fit.capabilities import ModelCapabilities
 from trimtab.fit.checked import check_model_names, checked
 from trimtab.metadata import table
+from trimtab.providers.lm import ProviderLM
+from trimtab.providers.registry import Provider
 
 if TYPE_CHECKING:
     from trimtab.metadata.live import Lookup, Lookups
-    from trimtab.providers.lm import ProviderLM
-    from trimtab.providers.registry import Provider
 
 Overrides = Mapping[str, Mapping[str, Any] | ModelCapabilities]
 """By `provider:model` or model id. A mapping changes the fields that it names; a whole record replaces."""
@@ -87,13 +87,9 @@ class CapabilitySource:
 
     def _warn_if_retired(self, key: tuple[str, str], day: str | None) -> None:
         """The model is still called: some accounts keep it, and some providers redirect it."""
+        is_retired = day and day <= time.strftime("%Y-%m-%d", time.gmtime())
         # Of the threads that race here, only the one whose mark is kept speaks.
-        mark = object()
-        if (
-            day
-            and day <= time.strftime("%Y-%m-%d", time.gmtime())
-            and self._warned.setdefault(key, mark) is mark
-        ):
+        if is_retired and self._warned.setdefault(key, mark := object()) is mark:
             warn(
                 "%s:%s was retired on %s, so calls may fail or go to another model. "
                 "`trimtab models` lists current ones.",

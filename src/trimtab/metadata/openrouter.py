@@ -1,4 +1,4 @@
-"""Reads OpenRouter's list of models, and each model's list of hosts. Every enumeration there is open."""
+"""Reads OpenRouter's list of models, and each model's list of hosts. Unknown values are passed over."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -32,33 +32,33 @@ def describe(documents: Documents, model: str) -> Iterator[ModelCapabilities]:
     name, *suffixes = model.split(":")
     listed_id = ":".join([name, *(suffix for suffix in suffixes if suffix not in _ROUTING_SUFFIXES)])
     hosts_path = f"/models/{listed_id}/endpoints"
+    # What OpenRouter's metadata leaves out about a model. The first prefix that matches counts.
+    by_prefix: dict[str, dict[str, Any]] = table.families("gateway_models")
+    rules = next((by_prefix[prefix] for prefix in by_prefix if listed_id.lstrip("~").startswith(prefix)), {})
 
     def current() -> ModelCapabilities:
         try:
             listing = msgspec.json.decode(documents.read("/models"), type=dict[str, msgspec.Raw])
-            found = msgspec.json.decode(listing[listed_id], type=ModelCapabilities)
+            found = msgspec.convert(msgspec.json.decode(listing[listed_id]) | rules, ModelCapabilities)
         except UNREADABLE:
             return UNKNOWN
-        ruled = msgspec.convert(
-            msgspec.to_builtins(found) | table.gateway_rules(listed_id), ModelCapabilities
-        )
-        return _with_hosts(ruled, documents.read(hosts_path))
+        return _with_hosts(found, documents.read(hosts_path))
 
     yield (best := current())
     # The list may be older than the model.
-    if documents.refresh("/models", parse_models, soon=best is UNKNOWN) or best is UNKNOWN:
+    if documents.refresh("/models", _parse_models, soon=best is UNKNOWN) or best is UNKNOWN:
         yield (best := current())
     # Only a listed id goes into a URL.
     if best is not UNKNOWN:
-        documents.refresh(hosts_path, parse_hosts, soon=not best.hosts)
+        documents.refresh(hosts_path, _parse_hosts, soon=not best.hosts)
         yield current()
 
 
-def parse_models(body: bytes) -> dict[str, ModelCapabilities]:
+def _parse_models(body: bytes) -> dict[str, ModelCapabilities]:
     return dict(_each(msgspec.json.decode(body)["data"], lambda entry: (str(entry["id"]), _model(entry))))
 
 
-def parse_hosts(body: bytes) -> list[tuple[Host, list[str]]]:
+def _parse_hosts(body: bytes) -> list[tuple[Host, list[str]]]:
     return _each(msgspec.json.decode(body)["data"]["endpoints"], _host)
 
 
@@ -132,11 +132,8 @@ def _with_hosts(model: ModelCapabilities, document: bytes) -> ModelCapabilities:
         listed = msgspec.json.decode(document, type=list[tuple[Host, frozenset[str]]])
     except UNREADABLE:
         return model
-    rules = table.host_rules()
-    hosts = [
-        replace(
-            host, lacks=tuple(p for p in model.parameters or () if p not in taken), **rules.get(host.slug, {})
-        )
-        for host, taken in listed
-    ]
+    rules, hosts = table.families("gateway_hosts"), []  # What the metadata leaves out about a host.
+    for host, taken in listed:
+        lacks = tuple(name for name in model.parameters or () if name not in taken)
+        hosts.append(replace(host, lacks=lacks, **rules.get(host.slug, {})))
     return replace(model, hosts=tuple(dict.fromkeys(hosts)))

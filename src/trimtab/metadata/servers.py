@@ -24,9 +24,8 @@ def describe_ollama(fetch: Fetch, model: str) -> Iterator[ModelCapabilities]:
         fields["efforts"] = _ollama_efforts(shown.get("thinking") or {}) if "thinking" in able else []
         fields["reasons_by_default"] = "thinking" in able
     # `model_info` has the window that the model was trained with, which only bounds the served one.
-    trained = [
-        value for key, value in (shown.get("model_info") or {}).items() if key.endswith(".context_length")
-    ]
+    info = shown.get("model_info") or {}
+    trained = [info[key] for key in info if key.endswith(".context_length")]
     for line in (shown.get("parameters") or "").splitlines():
         if line.split()[:1] == ["num_ctx"]:
             fields["context_window"] = min([int(line.split()[1]), *trained])
@@ -35,9 +34,8 @@ def describe_ollama(fetch: Fetch, model: str) -> Iterator[ModelCapabilities]:
     if "context_window" not in fields:
         for loaded in msgspec.json.decode(fetch("/api/ps", b""))["models"]:
             if loaded["name"].lower() in (model.lower(), f"{model.lower()}:latest"):
-                yield msgspec.convert(
-                    fields | {"context_window": loaded["context_length"]}, ModelCapabilities
-                )
+                fields["context_window"] = loaded["context_length"]
+                yield msgspec.convert(fields, ModelCapabilities)
 
 
 def _ollama_efforts(thinking: dict[str, Any]) -> list[str]:

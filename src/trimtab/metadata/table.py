@@ -6,12 +6,15 @@ prices, and is written by `scripts/refresh_models.py`. Both name models exactly,
 
 import os
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import msgspec
 
 from trimtab.providers.registry import PROVIDERS, Provider
+
+_VERSIONED = r"(\D*)(\d{1,2})(?:[.-](\d{1,2}))?((?:-.*?)??)(?:-preview|-latest)?"
 
 
 @cache
@@ -21,10 +24,16 @@ def _sections(name: str) -> dict[str, msgspec.Raw]:
         return msgspec.json.decode(file.read(), type=dict[str, msgspec.Raw])
 
 
-def _section(name: str, key: str) -> Any:
-    return msgspec.json.decode(_sections(name).get(key, b"{}"))
+def _section(name: str, key: str, shape: Any = Any) -> Any:
+    return msgspec.json.decode(_sections(name).get(key, b"{}"), type=shape)
 
 
+def families(key: str) -> Any:
+    """One section of `families.json`. It is empty if the file has no such section."""
+    return _section("families.json", key)
+
+
+@cache
 def date() -> str:
     """The day on which the limits, prices and retirements were read."""
     return str(_section("models.json", "about")["date"])
@@ -39,6 +48,11 @@ def listed(provider: str) -> list[str]:
     ]
 
 
+def bundled() -> list[tuple[str, str]]:
+    """Each provider and current model in the table."""
+    return [(name, id) for name in PROVIDERS for id in listed(name)]
+
+
 def look_up(row: Provider, model: str, follows: str | None = None) -> dict[str, Any]:
     """The fields of `ModelCapabilities` that the table has for this model.
 
@@ -50,19 +64,17 @@ def look_up(row: Provider, model: str, follows: str | None = None) -> dict[str, 
         model = named[1]
     model = model.removeprefix("models/")
     stem, day = split_date(model.split(":")[1] if model.startswith("ft:") else model)
-    listed = msgspec.json.decode(_sections("models.json").get(maker, b"{}"), type=dict[str, msgspec.Raw])
+    listed = _section("models.json", maker, dict[str, msgspec.Raw])
     entry = listed.get(model) or listed.get(stem)
     fields: dict[str, Any] = msgspec.json.decode(entry) if entry else {}
     # A snapshot with a price of its own is listed, unless it is newer than the table.
     if model not in listed and (model.startswith("ft:") or day > date()):
         fields.pop("prices", None)
-    if shown := _section("families.json", "show_reasoning").get(maker if row.variant else row.name):
+    if shown := families("show_reasoning").get(maker if row.variant else row.name):
         fields["show_reasoning"] = shown
 
     # A reseller's own rules come after the maker's.
-    rules = [
-        rule for name in dict.fromkeys([maker, row.name]) for rule in _section("families.json", name) or ()
-    ]
+    rules = [rule for name in dict.fromkeys([maker, row.name]) for rule in families(name)]
     ruled = [name for rule in rules for name in rule.get("models", ())]
     is_ruled = model in ruled or stem in ruled
     if follows is None and not is_ruled:
@@ -79,21 +91,52 @@ def look_up(row: Provider, model: str, follows: str | None = None) -> dict[str, 
             if dialect == row.dialect and (models is None or model in models or stem in models):
                 fields |= rule
     # Resellers and subscriptions serve the same models at other prices, and until other dates.
-    if row.name not in (maker, *_section("families.json", "same_prices")):
+    if row.name not in (maker, *families("same_prices")):
         fields.pop("prices", None)
         fields.pop("retires", None)
     return fields | {"source": "table"} if entry or is_ruled else fields
 
 
 def _most_like(row: Provider, model: str, known: list[str]) -> str | None:
-    from trimtab.metadata.siblings import named_in, newest_sibling
-
-    found = (named_in if row.quirks.deployments else newest_sibling)(model, known)
+    """The known model whose rules an unknown one takes, if any."""
+    found = (_named_in if row.quirks.deployments else _newest_sibling)(model, known)
     rules = look_up(row, found) if found else {}
     # A model from before reasoning is no guide once it has retired. Nor is a deployment's name for one,
     # since a deployment keeps its name when its model is upgraded.
     is_outdated = not rules.get("efforts") and (row.quirks.deployments or "retires" in rules)
     return None if is_outdated else found
+
+
+def _newest_sibling(model: str, known: Sequence[str]) -> str | None:
+    """The newest of the same line that is no newer than `model`: `gpt-5.4-mini` for `gpt-6-mini`."""
+    if (own := _line_and_version(model)) is None:
+        return None
+    older = {
+        name: other[1]
+        for name in known
+        if (other := _line_and_version(name)) and other[0] == own[0] and other[1] <= own[1]
+    }
+    return max(older, key=older.__getitem__, default=None)
+
+
+def _line_and_version(model: str) -> tuple[str, tuple[int, int]] | None:
+    if (found := re.fullmatch(_VERSIONED, model)) is None:
+        return None
+    before, major, minor, after = found.groups("0")
+    # xAI's 4.20 came between 4.1 and 4.3.
+    return f"{before}#{after}", (int(major), 2 if minor == "20" else int(minor))
+
+
+def _named_in(deployment: str, known: Sequence[str]) -> str | None:
+    """The longest known id in a deployment's name, however punctuated: `gpt-5.4` in `prod_GPT54-eu`."""
+    for name in sorted(known, key=len, reverse=True):
+        spelled = "[-._ ]?".join(map(re.escape, re.split("[-.]", name.replace("-chat-latest", "-chat"))))
+        if re.search(rf"(?<![a-z0-9]){spelled}(?![a-z0-9]|[.-]\d{{1,2}}\b)", deployment.lower()):
+            return name
+    # A version that the table lacks, after a prefix of the user's own.
+    pieces = re.split("[-_]", deployment.lower())
+    spans = [(start, end) for end in range(len(pieces), 0, -1) for start in range(end)]
+    return next(filter(None, (_newest_sibling("-".join(pieces[a:b]), known) for a, b in spans)), None)
 
 
 def split_date(model: str) -> tuple[str, str]:
@@ -104,20 +147,3 @@ def split_date(model: str) -> tuple[str, str]:
         if stem and suffix.startswith(("-20", "@20")) and len(digits) == 8 and digits.isdigit():
             return stem, f"{digits[:4]}-{digits[4:6]}-{digits[6:]}"
     return model, ""
-
-
-def gateway_rules(model: str) -> dict[str, Any]:
-    """What a gateway's metadata leaves out about a model. Here the first prefix that matches counts."""
-    rules: dict[str, dict[str, Any]] = _section("families.json", "gateway_models")
-    return next((fields for prefix, fields in rules.items() if model.lstrip("~").startswith(prefix)), {})
-
-
-def host_rules() -> dict[str, dict[str, Any]]:
-    """Fields of `Host` that a gateway's metadata leaves out, by slug."""
-    rules: dict[str, dict[str, Any]] = _section("families.json", "gateway_hosts")
-    return rules
-
-
-def bundled() -> list[tuple[str, str]]:
-    """Each provider and current model in the table."""
-    return [(name, id) for name in PROVIDERS for id in listed(name)]

@@ -84,12 +84,8 @@ def address_variables(row: Provider) -> list[str]:
 def moving_variables(rows: Iterable[Provider]) -> set[str]:
     """The variables that can send any of these providers to any host. A region or a project cannot."""
     rows = [replace(row, variant=variant) for row in rows for variant in (None, *row.variants)]
-    return {
-        name
-        for row in rows
-        for name in address_variables(row)
-        if name.endswith(("_URL", "_HOST", "_ENDPOINT"))
-    }
+    names = {name for row in rows for name in address_variables(row)}
+    return {name for name in names if name.endswith(("_URL", "_HOST", "_ENDPOINT"))}
 
 
 def _locate_variant(row: Provider, env: dict[str, str]) -> Place:

@@ -110,11 +110,8 @@ class Batches:
         for batch in self._listed(since - _CLOCK_ERROR):
             if batch.label == label:
                 return Search("found", batch.id)
-            if (
-                self._codec.has_labels
-                or count not in (None, batch.count)
-                or batch.created > settled + _CLOCK_ERROR
-            ):
+            may_be_ours = count in (None, batch.count) and batch.created <= settled + _CLOCK_ERROR
+            if self._codec.has_labels or not may_be_ours:
                 continue
             # Only its results tell whose it is, and there are none until it has ended.
             if not batch.ended:
@@ -128,9 +125,7 @@ class Batches:
         return Search("unknown" if is_hidden or now > since + _KEPT_SECONDS else "none")
 
     def poll(self, batch: str) -> Literal["running", "ended"]:
-        """A batch has ended once its results are final, whether it finished, failed, expired or was
-        cancelled.
-        """
+        """`ended` once its results are final: it finished, failed, expired or was cancelled."""
         return "ended" if self._get(batch).ended else "running"
 
     def results(self, batch: str, ids: Iterable[str]) -> Generator[tuple[str, ItemResult], None, None]:

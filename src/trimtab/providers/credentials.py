@@ -20,17 +20,15 @@ _PADDING = " \t\r\n\u00a0\u200b\ufeff"  # What files and web pages leave around 
 
 def env_key(row: Provider, env: Mapping[str, str]) -> str | None:
     """The variable that the key would be read from: the first that is set and not blank, else the first."""
-    return next(
-        (name for name in row.key_variables if _key_in(name, row, env)), next(iter(row.env_keys), None)
-    )
+    given = [name for name in row.key_variables if _key_in(name, row, env)]
+    return next(iter(given or row.env_keys), None)
 
 
 def _key_in(variable: str, row: Provider, env: Mapping[str, str]) -> str:
     key = (env.get(variable) or "").strip(_PADDING)
-    is_for_other_models = (
-        row.variant and row.variant.needs_token and not key.startswith(row.bearer_prefix or "")
-    )
-    return "" if is_for_other_models else key
+    if row.variant and row.variant.needs_token and not key.startswith(row.bearer_prefix or ""):
+        return ""  # An API key, which is for the provider's other models.
+    return key
 
 
 class Credentials:
@@ -126,19 +124,14 @@ class Credentials:
         console = f" Get a key at {row.console}." if row.console else ""
         lack = f"There is no API key for {row.name}. Set {' or '.join(self._variables)}"
         if row.variant and row.variant.needs_token:
-            lack, console = (
-                f"{row.name} takes no API key for this model. Set {row.env_keys[0]} to an OAuth token",
-                "",
-            )
+            lack = f"{row.name} takes no API key for this model. Set {row.env_keys[0]} to an OAuth token"
+            console = ""
         if self._extra:
             how = f"install the {self._extra!r} extra" if self._env is os.environ else "leave out env="
             how = "set GOOGLE_CLOUD_PROJECT" if self._chain else how
             console += f" To use your cloud login instead, {how}."
-        return MissingCredentialError(
-            f"{lack}, or pass api_keys={{{row.name!r}: ...}}.{console}",
-            provider=row.name,
-            env_keys=row.env_keys,
-        )
+        message = f"{lack}, or pass api_keys={{{row.name!r}: ...}}.{console}"
+        return MissingCredentialError(message, provider=row.name, env_keys=row.env_keys)
 
     def _error(self, what: str) -> MissingCredentialError:
         row = self._row

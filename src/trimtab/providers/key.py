@@ -48,11 +48,8 @@ class Key:
 
     def at(self, base_url: str, row: Provider) -> Key:
         """This key for one address, which also guards any secrets in the row's own headers."""
-        others = [
-            value.strip().removeprefix("Bearer ")
-            for name, value in row.headers
-            if _SECRET_HEADER.search(name)
-        ]
+        guarded = [value for name, value in row.headers if _SECRET_HEADER.search(name)]
+        others = [value.strip().removeprefix("Bearer ") for value in guarded]
         return Key(self.headers, (*self._secrets, *others), self._if_refused, base_url, self.signer)
 
     @property

@@ -1,7 +1,5 @@
 """Checks on what a router is given, so that a slip fails at once and not by calling the wrong place."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import TypeVar, get_args
 

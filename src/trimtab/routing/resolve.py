@@ -1,7 +1,5 @@
 """From a model string to a provider and a wire id: object, prefix, catalog, rule. No I/O."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -86,9 +84,8 @@ class Resolver(Struct, frozen=True):
 
         note = f" Its provider attribute, {carried!r}, is not a known provider." if carried else ""
         searched = "prefix or rule" if self.catalog is None else "prefix, catalog entry or rule"
-        raise self._unknown(
-            name, f"No provider {searched} matches {name!r}.{note} {self._fix(name)}", self.rules
-        )
+        message = f"No provider {searched} matches {name!r}.{note} {self._fix(name)}"
+        raise self._unknown(name, message, self.rules)
 
     def _row(self, name: str, provider: str, who: str, tried: Sequence[RouteRule] = ()) -> Provider:
         if row := self.providers.get(canonical(provider)):

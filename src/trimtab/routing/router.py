@@ -1,7 +1,5 @@
 """The routers: resolve a request's model, then hand it to that provider's LM. No retries, no policy."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import import_module
@@ -63,9 +61,7 @@ class _Router:
         if catalog is not None and not isinstance(catalog, ModelRegistry):
             catalog = ModelRegistry(catalog)
         self._resolver = Resolver(self._providers, catalog, checked_rules(rules))
-        self._transport = transport
-        self._allow_http = allow_http
-        self._cache_dir = cache_dir
+        self._lm_options = {"transport": transport, "allow_http": allow_http, "cache_dir": cache_dir}
         self._addresses: dict[tuple[str, str | None], Address] = {}
         self._lms: dict[str, ProviderLM] = {}
 
@@ -91,13 +87,12 @@ class _Router:
         route = self._resolver.route(model)
         row = route.provider.for_model(route.model)
         place = self._place(row)
+        factory = row.factory and getattr(row.factory, "__name__", str(row.factory)).rpartition(":")[2]
         return Resolution(
             plain(model),
             route.model,
             row.name,
-            getattr(row.factory, "__name__", str(row.factory)).rpartition(":")[2]
-            if row.factory
-            else DIALECT_NAMES[row.dialect],
+            factory or DIALECT_NAMES[row.dialect],
             route.source,
             route.rule,
             None if row.name in self._keys else env_key(row, self._env),
@@ -140,15 +135,8 @@ class _Router:
         if row.name not in self._urls:
             # A mistyped name there would send a gateway's key to the vendor.
             by_provider(named_addresses(self._env), OWN_VARIABLE, self._providers)
-        return _factory(row)(
-            row,
-            api_key=self._keys.get(row.name),
-            base_url=self._urls.get(row.name),
-            env=self._env,
-            transport=self._transport,
-            allow_http=self._allow_http,
-            cache_dir=self._cache_dir,
-        )
+        key, url = self._keys.get(row.name), self._urls.get(row.name)
+        return _factory(row)(row, api_key=key, base_url=url, env=self._env, **self._lm_options)
 
     def _routed(self, request: Request) -> tuple[ProviderLM, Request]:
         for tool in request.tools:

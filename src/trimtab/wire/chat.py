@@ -5,15 +5,7 @@ from typing import Any
 
 from trimtab.core.messages import Attachment, Message, Text, ToolCall
 from trimtab.wire.chat_reply import ChatDecoder
-from trimtab.wire.encoding import (
-    Answer,
-    Codec,
-    Content,
-    Json,
-    declaration,
-    file_name,
-    url_of,
-)
+from trimtab.wire.encoding import Answer, Codec, Content, Json, declaration, file_name, url_of
 from trimtab.wire.replay import Block, present
 
 _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav", "vnd.wave": "wav", "mp4": "m4a"}
@@ -55,9 +47,9 @@ class ChatCodec(Codec):
         choice = self.request.tool_choice
         if choice == "required":
             return self.quirks.required_choice
-        return (
-            choice if choice in (None, "auto", "none") else {"type": "function", "function": {"name": choice}}
-        )
+        if choice in (None, "auto", "none"):
+            return choice
+        return {"type": "function", "function": {"name": choice}}
 
     def _format(self) -> Json | None:
         output = self.request.output
@@ -154,11 +146,8 @@ class ChatCodec(Codec):
         if not field or self.quirks.reasoning_replay == "never":
             return {}
         if field != "content":
-            return {
-                field
-                if self.quirks.reasoning_replay == "as_received"
-                else "reasoning_content": turn.reasoning
-            }
+            name = field if self.quirks.reasoning_replay == "as_received" else "reasoning_content"
+            return {name: turn.reasoning}
         thinking = {"type": "thinking", "thinking": [{"type": "text", "text": turn.reasoning}]}
         return {"content": [thinking, {"type": "text", "text": turn.text}] if turn.text else [thinking]}
 

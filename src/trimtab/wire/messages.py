@@ -43,9 +43,8 @@ class MessagesCodec(Codec):
             return "/messages"
         from urllib.parse import quote
 
-        return (
-            f"/models/{quote(self.request.model, '@')}:{'streamRawPredict' if self.stream else 'rawPredict'}"
-        )
+        method = "streamRawPredict" if self.stream else "rawPredict"
+        return f"/models/{quote(self.request.model, '@')}:{method}"
 
     @classmethod
     def long_call_seconds(cls, request: Request) -> float | None:
@@ -75,11 +74,8 @@ class MessagesCodec(Codec):
                 tools[-1]["cache_control"] = _CACHED
         thinking, effort = self._thinking()
         return {
-            **(
-                {"anthropic_version": _VERTEX_VERSION}
-                if self.quirks.raw_predict
-                else {"model": request.model}
-            ),
+            "anthropic_version": _VERTEX_VERSION if self.quirks.raw_predict else None,
+            "model": None if self.quirks.raw_predict else request.model,
             "max_tokens": _cap(request),
             "system": system,
             "tools": tools or None,

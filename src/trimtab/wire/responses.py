@@ -4,15 +4,7 @@ import re
 from collections.abc import Sequence
 
 from trimtab.core.messages import Attachment, Message, Reasoning, Text, ToolCall
-from trimtab.wire.encoding import (
-    Answer,
-    Codec,
-    Content,
-    Json,
-    declaration,
-    file_name,
-    url_of,
-)
+from trimtab.wire.encoding import Answer, Codec, Content, Json, declaration, file_name, url_of
 from trimtab.wire.replay import Block, present
 from trimtab.wire.responses_reply import ResponsesDecoder
 
@@ -106,12 +98,11 @@ class ResponsesCodec(Codec):
         return content
 
     def _media(self, attachment: Attachment) -> Json:
-        if attachment.media_type.startswith("image/"):
+        media_type = attachment.media_type
+        if media_type.startswith("image/"):
             return {"type": "input_image", "image_url": url_of(attachment), "detail": "auto"}
-        if attachment.media_type.startswith(("audio/", "video/")):
-            raise self.cannot_send(
-                f"this {attachment.media_type} attachment", "Attach an image or a document"
-            )
+        if media_type.startswith(("audio/", "video/")):
+            raise self.cannot_send(f"this {media_type} attachment", "Attach an image or a document")
         if attachment.data is None:
             return {"type": "input_file", "file_url": attachment.url}
         return {"type": "input_file", "filename": file_name(attachment), "file_data": url_of(attachment)}
