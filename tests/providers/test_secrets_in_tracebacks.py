@@ -109,3 +109,10 @@ def test_a_rows_headers_go_only_to_its_own_host():
         for server in (own, other):
             lm.fetch("GET", server.url + "/models", timeout=20)
     assert "gate-auth" in own.requests[0].headers and "gate-auth" not in other.requests[0].headers
+
+
+def test_a_list_of_models_that_echoes_the_key():
+    with MockServer(lambda _: f'{{"error": "No such key: {SECRET}"}}'.encode()) as server:
+        with pytest.raises(tt.ModelError, match="list of models") as caught:
+            tt.LMRouter(**KEYS, base_urls={"groq": server.url}).list_models("groq")
+    assert SECRET not in everything_in(caught.value)

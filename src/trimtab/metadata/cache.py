@@ -84,5 +84,5 @@ class Documents:
 
 
 def _digest(data: bytes) -> str:
-    """Guards against accidents only. Importing hashlib would cost more than reading the cache."""
+    """A checksum, against accidents only. Importing hashlib would cost more than reading the cache."""
     return f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}"

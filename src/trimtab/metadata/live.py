@@ -116,6 +116,6 @@ def _gateway_expiry(documents: Documents, found: ModelCapabilities) -> float:
 
 
 def _server_expiry(found: ModelCapabilities) -> float:
-    """A server may restart with another model, and Ollama tells its window only once a model has loaded."""
+    """Soon, as a server may restart with another model. Ollama gives its window only after loading."""
     awaiting_window = found.source == "server" and found.cuts_prompt and not found.context_window
     return time.time() + (1 if awaiting_window else RETRY_AFTER)

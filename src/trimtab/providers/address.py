@@ -131,7 +131,7 @@ def named_addresses(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _sdk_variable(row: Provider) -> tuple[str, str]:
-    """A row counts as a vendor's if it has that vendor's address and key variables, whatever its name.
+    """The entry of `_SDK_VARIABLES` for the vendor whose address and key variables the row has, if any.
 
     So `openai-chat` moves with `openai`, and a row of the user's with another key or address stays put.
     """
@@ -158,7 +158,7 @@ def _locate(row: Provider, env: Mapping[str, str]) -> Place:
 
 
 def _ollama_url(value: str) -> str:
-    """Ollama's server listens where the same variable says, so it may lack a scheme, a host or a port."""
+    """OLLAMA_HOST as a URL. The server reads it too, so it may lack a scheme, a host or a port."""
     if "://" in value:
         return value
     authority, slash, path = value.partition("/")
@@ -169,7 +169,7 @@ def _ollama_url(value: str) -> str:
 
 
 def _rows_own(row: Provider, env: Mapping[str, str]) -> Place:
-    """A row that has no address is an error, and never borrows its dialect's vendor's."""
+    """The address from the row's template or base URL. With neither it is an error, never a vendor's."""
     names = _template_variables(row)
     values = {name: env.get(name) or env.get(_OTHER_NAMES.get(name, name), "") for name in names}
     if row.url_template and any(values.values()):

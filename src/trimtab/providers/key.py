@@ -63,7 +63,7 @@ class Key:
         return any(name == "authorization" for name, _ in self.headers)
 
     def scrub(self, error: ModelError) -> ModelError:
-        """Providers echo keys in their errors, and an HTTP library's exceptions and frames hold them."""
+        """Hide the key in an error's text, and drop its causes and frames, which may hold the key too."""
         advice = f" {self._if_refused}" if self._if_refused and error.status == 401 else ""
         error.args = (self._redact(str(error)) + advice,)
         if error.provider_code:
@@ -100,6 +100,6 @@ def redact(text: str, secret: str) -> str:
 
 
 def scrub_headers(error: ModelError, headers: HiddenHeaders | None) -> None:
-    """Servers echo a caller's headers. A value as short as "1" is any word, and stays."""
+    """Hide any echo of a caller's headers. A value as short as "1" could be any word, so it stays."""
     if headers:
         Key(secrets=tuple([value for value in headers.by_name.values() if len(value) > 3])).scrub(error)

@@ -129,7 +129,7 @@ class BatchCodec(ABC):
 
 
 def sendable(body: bytes) -> bytes:
-    """On one line, and with no `stream`, which a request with a large output cap has unasked."""
+    """A body as a batch takes it: on one line, and without the `stream` that a large output cap adds."""
     if b'"stream"' in body:
         fields = msgspec.json.decode(body, type=dict[str, Raw])
         body = dump({key: value for key, value in fields.items() if key not in ("stream", "stream_options")})
@@ -260,7 +260,7 @@ class AnthropicBatchCodec(BatchCodec):
 
     def read_batch(self, body: bytes | Raw) -> BatchInfo:
         batch = read_as(_AnthropicBatch, body, self.provider)
-        # Not its `results_url`, which would lead the key past a gateway.
+        # Its own `results_url` is not used, as that would send the key past a gateway.
         results = self._request(f"{self._path(batch.id)}/results")
         ended, count = batch.processing_status == "ended", sum(batch.request_counts.values())
         return BatchInfo(batch.id, batch.created_at.timestamp(), ended, count=count, downloads=[results])
@@ -307,7 +307,7 @@ class _GeminiOperation(Struct):
 
 
 class _GeminiPage(Struct, forbid_unknown_fields=True):
-    """An empty list is `{}`. Any other object must not pass for one, as it would mean "no such batch"."""
+    """An empty page is `{}`. Unknown fields are refused, so that no other object reads as "no batches"."""
 
     operations: list[Raw] = []
     nextPageToken: str = ""

@@ -108,7 +108,7 @@ class _OpenCall(Struct):
     minted: bool
     """Its id is ours, and gives way to one that the server sends later."""
     may_repeat: bool
-    """Nothing shows it to be a new call, so it is one only if it differs from those before."""
+    """It may be an earlier call sent again, so it counts only if it differs from those before."""
     pieces: list[str] = []
     extra: Any = None
 
@@ -131,6 +131,7 @@ class ChatDecoder(StreamDecoder):
     }
     decode_whole = decode_event = msgspec.json.Decoder(_ChatChunk, strict=False).decode
 
+    opaque: bool = True  # Chat keeps no ids or order, so whatever it keeps is content.
     _text: list[str] = []
     _thoughts: list[str] = []
     _reasoning_field: str | None = None
@@ -194,6 +195,19 @@ class ChatDecoder(StreamDecoder):
             if choice.finish_reason or choice.error:
                 self._take_ending(choice, event)
 
+    def _take_structured(self, content: Any) -> None:
+        # Cloudflare gives a JSON answer already parsed. Mistral gives chunks of text and of thought.
+        if isinstance(content, dict):
+            content = [{"type": "text", "text": msgspec.json.encode(content).decode()}]
+        for chunk in content:
+            if member(chunk, "type", str) in ("thinking", "reasoning"):
+                thoughts = member(chunk, "thinking", list) + member(chunk, "summary", list)
+                if text := "".join([member(thought, "text", str) for thought in thoughts]):
+                    self._think(text, "content")
+            elif text := member(chunk, "text", str):
+                self._text.append(text)
+                self.deltas.append(TextDelta(text))
+
     def _take_other_choice(self, choice: _Choice, event: _ChatChunk) -> None:
         """Some gateways put a turn's text in one choice and its calls in the next."""
         if self.asked("n") not in (None, 1):
@@ -202,13 +216,6 @@ class ChatDecoder(StreamDecoder):
             self._take_calls(choice.index or 0, choice.delta.tool_calls)
         if choice.index == self._calling and (choice.finish_reason or choice.error):
             self._take_ending(choice, event)
-
-    def _take_calls(self, choice: int, fragments: list[_Call]) -> None:
-        """Only one choice's calls are taken, since another's may be the same calls again."""
-        if self._calling in (None, choice):
-            self._calling = choice
-            for fragment in fragments:
-                self._take_call(fragment)
 
     def _take_ending(self, choice: _Choice, event: _ChatChunk) -> None:
         # Moonshot and Groq each have a place of their own for the usage.
@@ -221,6 +228,8 @@ class ChatDecoder(StreamDecoder):
 
     def take_sentinel(self) -> None:
         self.done = True
+
+    # Reasoning
 
     def _think(self, text: str, field: str) -> None:
         self._reasoning_field = field
@@ -246,18 +255,27 @@ class ChatDecoder(StreamDecoder):
             self._details.append((detail, [text]))
         return text
 
-    def _take_structured(self, content: Any) -> None:
-        # Cloudflare gives a JSON answer already parsed. Mistral gives chunks of text and of thought.
-        if isinstance(content, dict):
-            content = [{"type": "text", "text": msgspec.json.encode(content).decode()}]
-        for chunk in content:
-            if member(chunk, "type", str) in ("thinking", "reasoning"):
-                thoughts = member(chunk, "thinking", list) + member(chunk, "summary", list)
-                if text := "".join([member(thought, "text", str) for thought in thoughts]):
-                    self._think(text, "content")
-            elif text := member(chunk, "text", str):
-                self._text.append(text)
-                self.deltas.append(TextDelta(text))
+    def _kept_reasoning(self, thoughts: str) -> Block:
+        """What sending the reasoning back takes: the field that it came in, and any signed details."""
+        details = [
+            detail | {_text_field(detail): "".join(pieces)} if any(pieces) else dict(detail)
+            for detail, pieces in self._details
+        ]
+        if not details:
+            return {"field": self._reasoning_field}
+        if details[0].get("text") != thoughts:
+            return {"details": details}
+        details[0]["text"] = None
+        return {"field": "details", "details": details}
+
+    # Tool calls
+
+    def _take_calls(self, choice: int, fragments: list[_Call]) -> None:
+        """Only one choice's calls are taken, since another's may be the same calls again."""
+        if self._calling in (None, choice):
+            self._calling = choice
+            for fragment in fragments:
+                self._take_call(fragment)
 
     def _take_call(self, fragment: _Call) -> None:
         function = fragment.function or _Function()
@@ -309,6 +327,8 @@ class ChatDecoder(StreamDecoder):
             return None
         return call
 
+    # The finished turn
+
     def complete(self) -> bool:
         # A few servers give no reason. Their closing usage count shows that the stream was not cut.
         return self.whole or bool(self.reason) or (self.done and self.counts is not None)
@@ -345,24 +365,11 @@ class ChatDecoder(StreamDecoder):
         if self._annotations or any(self._listed):
             placed = citations.of_texts([{"text": "".join(self._text), "annotations": self._annotations}])
             self.citations = citations.gathered(placed, citations.of_urls(*self._listed))
-        self.opaque = True
         return parts, [kept] if kept else None
 
     def tokens(self, reply: Any) -> list[Any]:
         first = [choice for choice in reply.get("choices") or () if not choice.get("index")][:1]
         return [token for choice in first for token in (choice.get("logprobs") or {}).get("content") or ()]
-
-    def _kept_reasoning(self, thoughts: str) -> Block:
-        details = [
-            detail | {_text_field(detail): "".join(pieces)} if any(pieces) else dict(detail)
-            for detail, pieces in self._details
-        ]
-        if not details:
-            return {"field": self._reasoning_field}
-        if details[0].get("text") != thoughts:
-            return {"details": details}
-        details[0]["text"] = None
-        return {"field": "details", "details": details}
 
     def usage(self, counts: _ChatUsage) -> Usage:
         if self.quirks.reports_cost:
@@ -403,13 +410,14 @@ def _text_field(detail: Block) -> str:
 
 
 def _arguments(call: _OpenCall) -> str:
-    """Less a second copy that a server streamed after them. No valid JSON object is one text twice."""
+    """A call's arguments, once. Some servers stream them twice, which no valid JSON object looks like."""
     text = "".join(call.pieces)
     half = len(text) // 2
     return text[:half] if text[half : half + 1] == "{" and text[:half] == text[half:] else text
 
 
 def _without_repeats(calls: list[_OpenCall]) -> list[_OpenCall]:
+    """Drop each call that is marked `may_repeat` and has the name and arguments of an earlier one."""
     if not any(call.may_repeat for call in calls):
         return calls
     kept, seen = [], set()
@@ -433,6 +441,7 @@ def _starts_again(call: _OpenCall, fragment: _Call, arguments: str) -> bool:
 
 
 def _first(*counts: int | None) -> int | None:
+    """The first of a count's several spellings that the server used."""
     for count in counts:
         if count is not None:
             return known(count)

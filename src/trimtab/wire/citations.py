@@ -12,7 +12,7 @@ from trimtab.wire.limits import MAX_CITATIONS, MAX_EVENT_BYTES, BadReply, too_la
 
 
 def gathered(*citations: Iterable[Citation]) -> tuple[Citation, ...]:
-    """Less repeats and those that name nothing. Raises `BadReply` past the limits."""
+    """The citations, without repeats or those that name nothing. Raises `BadReply` past the limits."""
     found = list(islice(chain(*citations), MAX_CITATIONS + 1))
     if len(found) > MAX_CITATIONS:
         raise BadReply(f"it has more than the limit of {MAX_CITATIONS:,} citations")
@@ -78,7 +78,7 @@ def of_grounding(reports: list[Any], text: str) -> Iterator[Citation]:
 
 
 def _passage(segment: dict[str, Any], text: str, data: bytes) -> tuple[int | None, int | None]:
-    """A segment counts bytes, and not always from the turn's start, so its own text has the last word."""
+    """Where a segment is in the text. Its byte offsets can be wrong, so its own words are preferred."""
     start, end = _span(segment.get("startIndex", 0), segment.get("endIndex"), len(data))
     counted = "" if start is None else data[start:end].decode(errors="ignore")
     words = _text(segment, "text") or counted

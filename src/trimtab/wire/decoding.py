@@ -59,7 +59,7 @@ def parse(decode: Callable[[bytes], _T], data: bytes) -> _T:
 
 
 def _mended(data: bytes) -> bytes:
-    """A model cut off inside a character leaves half of it. That costs the character, not the reply."""
+    """Replace any half character, as a model leaves when it is cut off, so that the rest can be read."""
     text = data.decode("utf-8-sig", "replace")
     return re.sub(_ESCAPE, lambda escape: "\ufffd" if escape[1] else escape[0], text).encode()
 
@@ -155,9 +155,11 @@ class StreamDecoder(Struct, eq=False):
         return []
 
     def ending(self, usage: Usage) -> Ending | None:
+        """What the stop reason means. None if it is not a known one."""
         return self.endings.get(self.reason or "")
 
     def complete(self) -> bool:
+        """Whether enough has arrived for the reply to count as whole, even if the stream is cut now."""
         return self.done
 
     def take_sentinel(self) -> None:
@@ -232,7 +234,7 @@ class StreamDecoder(Struct, eq=False):
         return self.deltas
 
     def _begin(self, data: bytes) -> None:
-        """Some servers answer with plain JSON when asked for a stream, and the other way round."""
+        """Tell JSON from events by the first byte, as some servers send one when asked for the other."""
         if not self._unframed:
             data = data.lstrip(_LEADING)
         self._unframed += data
@@ -373,7 +375,7 @@ class StreamDecoder(Struct, eq=False):
         )
 
     def _logprobs(self, received: Received) -> tuple[Logprob, ...]:
-        """Read in a pass of their own, so that a reply without them pays nothing."""
+        """The logprobs, read in a second pass so that a reply without them pays nothing."""
         try:
             parsed = received.parsed()
             replies = parsed if isinstance(parsed, list) else [parsed]
@@ -455,7 +457,7 @@ def unless_standard(word: object) -> str | None:
 
 
 def known(count: int | None) -> int | None:
-    """Some servers write -1 for a count that they do not have."""
+    """The count, or None for the -1 that some servers write when they do not have it."""
     return None if count is None or count < 0 else count
 
 

@@ -174,7 +174,7 @@ def _cap(request: Request) -> int:
 
 
 def _without_blank_text(content: list[Json]) -> list[Json]:
-    """A blank text block is a 400. Space between two cited passages joins the one before it."""
+    """Join blank text to the text before it, or else drop it, since a blank block is a 400."""
     kept: list[Json] = []
     for block in content:
         if block.get("type") != "text" or block["text"].strip():

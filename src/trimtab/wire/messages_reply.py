@@ -34,7 +34,7 @@ class _MessagesUsage(Struct, gc=False):
     iterations: "list[_MessagesUsage] | None" = None
     """Each pass that the server made. The counts above leave out some, such as a compaction."""
     type: str | None = None
-    """Of an iteration."""
+    """What kind of pass this is, on an entry of `iterations`."""
 
 
 class _Message(Struct, gc=False):
@@ -86,7 +86,7 @@ class _OpenBlock(Struct):
 
 _NO_DETAILS = _MessagesDetails()
 _FREE_TOOLS = ("web_fetch", "tool_search")
-"""How the names start of the server's own tools that cost only their tokens."""
+"""Prefixes of the names of the server's own tools that cost only their tokens."""
 _decode_input = msgspec.json.Decoder(_Input).decode
 
 
@@ -320,7 +320,7 @@ def _added(passes: list[_MessagesUsage]) -> _MessagesUsage:
 
 
 def _without(block: Block, *held: str) -> Block:
-    """Less what the part holds, and what says nothing."""
+    """A copy of the block without the members that its part holds, or that are empty."""
     return {key: value for key, value in block.items() if key not in held and value not in (None, [])}
 
 

@@ -60,7 +60,7 @@ class ResponsesCodec(Codec):
         return fields
 
     def _may_reason(self) -> bool:
-        """Asking a model that cannot reason for its encrypted reasoning can be a 400."""
+        """Whether to ask for encrypted reasoning, which can be a 400 on a model that cannot reason."""
         pattern = self.quirks.encrypted_reasoning
         if pattern is None:
             return False
@@ -149,7 +149,7 @@ class ResponsesCodec(Codec):
 
 
 def _without_id(item: Json) -> Json:
-    """An id ties an item to the reasoning before it, and is refused if that is missing."""
+    """The item without its id, which is refused once the reasoning before it has been left out."""
     if item.get("type") == "message":
         text = "".join([entry.get("text") or entry.get("refusal", "") for entry in item.get("content", ())])
         return present({"role": "assistant", "content": text, "phase": item.get("phase")})

@@ -1,4 +1,4 @@
-"""Responses replies. Finished items are the truth; deltas stand in only for items that never finish."""
+"""Responses replies. A turn is built from finished items, and from the deltas of any that is cut off."""
 
 from typing import Any
 
@@ -73,7 +73,7 @@ _FREE_ITEMS = tuple(
     "message reasoning compaction function_call custom_tool_call mcp_ tool_search apply_patch local_shell "
     "computer_call".split()
 )
-"""How the types start of the items that cost only their tokens."""
+"""Prefixes of the types of the items that cost only their tokens."""
 _ITEM_EVENTS = ("response.output_item.added", "response.output_item.done")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 
@@ -123,7 +123,7 @@ class ResponsesDecoder(StreamDecoder):
             raise self.reported()
 
     def _take_output(self, output: list[Block]) -> None:
-        """The last event repeats the items, with their reasoning encrypted anew. It only fills gaps."""
+        """Finish any items that the stream left open. The rest stay, as `output` encrypts reasoning anew."""
         streamed: dict[str, list[_OpenItem]] = {}
         for opened in reversed(self._items):
             streamed.setdefault(opened.kind, []).append(opened)
