@@ -1,5 +1,6 @@
 """A message reaches a sub-agent's calls just as it does the run's own."""
 
+import shutil
 import time
 from datetime import timedelta
 from unittest import mock
@@ -10,6 +11,9 @@ import trimtab as tt
 from tests.runs.test_races import Died, Racing, die
 from tests.support.agents import Model, calls, until
 from tests.support.crashes import clerk
+from tests.support.version_1 import FIXTURES
+from trimtab.runs.journal import amend
+from trimtab.runs.machine import log
 
 
 def told(chat, text):
@@ -111,3 +115,22 @@ def test_the_same_value_again_is_no_error_once_the_sub_agent_has_answered():
     agent = clerk(":memory:", [], [])
     agent.run("m1 helper:export", id="r").provide("c1/c1", "42 rows")
     assert agent.resume("r").provide("c1/c1", "42 rows").outcome == "completed"
+
+
+def test_logs_of_format_3_go_on(tmp_path):
+    """Never make this fixture again: it stands for what users have in their stores."""
+    agent = clerk(shutil.copy(FIXTURES / "log-v3.db", tmp_path / "runs.db"), effects := [], [])
+    agent.load("value#1").provide("c1/c1", "42 rows")
+    with tt.Worker(agent):
+        until(lambda: [info.outcome for info in agent.store.list()] == ["completed"] * 6)
+    for id, text in (("value", "42 rows"), ("timer", "<timer 1>"), ("answer", "m2 ")):
+        assert told(agent.conversation(id), text) == 1
+    assert effects == []
+
+
+def test_a_log_that_has_moved_to_a_later_format_is_refused():
+    agent = clerk(":memory:", [], [])
+    agent.run("m1 pay", id="r")
+    amend(agent.store.backend, "r", lambda state: [log.Upgraded(time.time(), log.NEWEST_FORMAT + 1)])
+    with pytest.raises(tt.StoreError, match="it has format 4.*upgrade"):
+        agent.load("r")

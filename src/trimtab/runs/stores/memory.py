@@ -190,7 +190,7 @@ class MemoryStore(Store):
                 root = entry
                 while root.run.parent is not None:
                     root = self._runs[root.run.parent]
-                may_go_on = root is entry or root.summary.phase == "suspended"
+                may_go_on = root is entry or root.summary.phase == "suspended" or entry.summary.outcome
                 if may_go_on and root.run.agent in agents and not root.epoch:
                     found[root.run.id] = root.info()
         by_urgency = sorted(found.values(), key=lambda info: (info.due_at == 0, info.due_at or 0))

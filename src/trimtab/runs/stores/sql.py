@@ -130,11 +130,13 @@ class SqlStore(Store):
         infos, free = _select_infos("false"), f"NOT coalesce({self.DRIVEN}, false)"
         wanted = f"{free} AND {self.SUBMITTED}" if submitted else free
         parts = [
-            f"""{infos} WHERE id IN (WITH RECURSIVE up(id) AS (
-                SELECT parent FROM trimtab_runs WHERE parent IS NOT NULL AND due_at <= :now AND {free}
-                UNION SELECT r.parent FROM trimtab_runs r JOIN up ON r.id = up.id WHERE r.parent IS NOT NULL)
-                SELECT id FROM up)
-            AND coalesce(parent, '') = '' AND phase = 'suspended'
+            f"""{infos} WHERE id IN (WITH RECURSIVE up(id, has_ended) AS (
+                SELECT parent, phase = 'finished' FROM trimtab_runs
+                WHERE parent IS NOT NULL AND due_at <= :now AND {free}
+                UNION SELECT r.parent, has_ended FROM trimtab_runs r JOIN up ON r.id = up.id
+                WHERE r.parent IS NOT NULL)
+                SELECT id FROM up JOIN trimtab_runs USING (id) WHERE has_ended OR phase = 'suspended')
+            AND coalesce(parent, '') = ''
             AND agent IN ({", ".join(f":{name}" for name in names)}) AND {wanted}"""
         ]
         for when in ("due_at > 0 AND due_at <= :now", "due_at = 0"):
