@@ -309,10 +309,8 @@ class Attempt(Struct, eq=False):
 
     async def close(self) -> None:
         """Hang up, if the reply is still coming."""
-        if not self._over:
-            self._end(None, "cancelled")
+        self._end(None, "cancelled")
         if (reply := self._reply) is not None:
-            self._reply = None
             await reply.close() if self._awaits else reply.close()
 
     def finish(self, response: Response[Any]) -> Response[Any]:
@@ -350,6 +348,9 @@ class Attempt(Struct, eq=False):
         return replace(response, cost=cost, plan=self.plan)
 
     def _end(self, response: Response[Any] | None, error: str | None, status: int | None = None) -> None:
+        """Close the span and write the trace. Only the first ending counts."""
+        if self._over:
+            return
         self._over = True
         if self._span is not None:
             self._span.end(response, error)

@@ -36,6 +36,7 @@ class Exchange(Struct, eq=False):
     _attempt: Attempt | None = None
     _attempts: int = 0
     _shown: bool = False
+    _is_closed: bool = False
     _deadline: float = 0.0
     _retry: RetryState = START
     _discarded: tuple[Response[Any], ...] = ()
@@ -54,18 +55,20 @@ class Exchange(Struct, eq=False):
 
     async def read(self) -> Sequence[StreamEvent] | None:
         """Go on until there are events to show or an attempt connects. None once there is a response."""
-        while self._response is None:
+        while self._response is None and not self._is_closed:
             attempt = self._attempt or self._begin()
             if (events := await attempt.read()) is not None:
                 self._shown = self._shown or bool(events)
                 return events
-            if delay := self._settle(attempt):
+            if not self._is_closed and (delay := self._settle(attempt)):
                 await pause(delay) if self._awaits else time.sleep(delay)
         return None
 
     async def close(self) -> None:
-        if self._attempt is not None:
-            await self._attempt.close()
+        """Hang up, and make no further attempt. Another thread or task may be inside `read`."""
+        self._is_closed = True
+        if (attempt := self._attempt) is not None:
+            await attempt.close()
 
     def _begin(self) -> Attempt:
         try:

@@ -15,7 +15,8 @@ class Reply(Protocol):
     def read(self) -> Sequence[StreamEvent] | None:
         """Wait for more. None at the end, when `response` is set. A failure is a `ModelError`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Hang up. It may be called again, and while another thread waits in `read`."""
 
     @property
     def response(self) -> Response[Any]: ...

@@ -59,7 +59,7 @@ def load_messages(text: str | bytes | Sequence[Any]) -> list[Message]:
 def _from_openai(item: Any) -> Message:
     if type(item) is dict and len(item) == 2 and type(content := item.get("content")) is str:
         if (role := item.get("role")) in ("user", "assistant"):  # Nearly all are, so they skip the checks.
-            return Message(role, (Text(content),))
+            return Message("user" if role == "user" else "assistant", (Text(content),))
     if hasattr(item, "model_dump"):  # The SDK's reply, which programs put in the list as it is.
         item = item.model_dump()
     if (role := _field(item, "role")) not in _FIELDS:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any, Generic, Self, TypeVar
+
+from msgspec import Struct
 
 from trimtab.core.events import StreamEvent
 from trimtab.core.lm import AsyncReply, Reply
@@ -14,14 +17,28 @@ from trimtab.providers.replies import unfinished
 T_co = TypeVar("T_co", covariant=True)
 
 
+class _Held(Struct):
+    """What a stream shares with its generator.
+
+    If the generator held the stream itself, a dropped stream would keep its connection until the garbage
+    collector ran.
+    """
+
+    reply: Any = None
+    is_closed: bool = False
+
+    def response(self) -> Response[Any]:
+        if self.reply is None:
+            raise unfinished()
+        return self.reply.response  # type: ignore[no-any-return]
+
+
 class Stream(Generic[T_co]):
     """A reply's events as they come. A `with` block sends the request, and frees the connection on exit."""
 
     def __init__(self, open: Callable[[], Reply]) -> None:
-        # The generator hands its reply over in a list. If it held this stream, a dropped stream would keep
-        # its connection until the garbage collector ran.
-        self._opened: list[Reply] = []
-        self._batches = _batches(open, self._opened)
+        self._held = _Held()
+        self._batches = _batches(open, self._held)
         self._events = chain.from_iterable(self._batches)
 
     def __enter__(self) -> Self:
@@ -38,23 +55,25 @@ class Stream(Generic[T_co]):
         return next(self._events)
 
     def close(self) -> None:
-        """Hang up, and free the connection."""
-        self._batches.close()
+        """Hang up, and free the connection. A loop over the stream ends, also one on another thread."""
+        self._held.is_closed = True
+        if self._held.reply is not None:
+            self._held.reply.close()
 
     @property
     def response(self) -> Response[T_co]:
         """The whole reply. While the stream is open, this first reads whatever is left."""
         for _ in self._batches:
             pass
-        return _response(self._opened)
+        return self._held.response()
 
 
 class AsyncStream(Generic[T_co]):
     """`Stream`, for asyncio. Use it in an `async with` block."""
 
     def __init__(self, open: Callable[[], Awaitable[AsyncReply]]) -> None:
-        self._opened: list[AsyncReply] = []
-        self._batches = _async_batches(open, self._opened)
+        self._held = _Held()
+        self._batches = _async_batches(open, self._held)
         self._events: Iterator[StreamEvent] = iter(())
 
     async def __aenter__(self) -> Self:
@@ -77,39 +96,45 @@ class AsyncStream(Generic[T_co]):
             self._events = iter(await anext(self._batches))
 
     async def aclose(self) -> None:
-        """Hang up, and free the connection."""
-        await self._batches.aclose()
+        """Hang up, and free the connection. A loop over the stream ends, also one in another task."""
+        self._held.is_closed = True
+        if self._held.reply is not None:
+            await self._held.reply.close()
+        with suppress(RuntimeError):  # Another task is inside it, and will end it.
+            await self._batches.aclose()
 
     @property
     def response(self) -> Response[T_co]:
         """The whole reply, once every event has been read."""
-        return _response(self._opened)
+        return self._held.response()
 
 
-def _response(opened: Sequence[Reply | AsyncReply]) -> Response[Any]:
-    if not opened:
-        raise unfinished()
-    return opened[0].response
-
-
-def _batches(open: Callable[[], Reply], opened: list[Reply]) -> Generator[Sequence[StreamEvent], None, None]:
+def _batches(open: Callable[[], Reply], held: _Held) -> Iterator[Sequence[StreamEvent]]:
     """The first batch is empty, so that entering a stream waits only for the connection."""
-    opened.append(reply := open())
+    if held.is_closed:
+        return
+    held.reply = reply = open()
     try:
         yield ()
-        while (events := reply.read()) is not None:
+        while not held.is_closed and (events := reply.read()) is not None:
             yield events
+    except Exception:
+        if not held.is_closed:  # Otherwise the read failed because the stream was closed under it.
+            raise
     finally:
         reply.close()
 
 
 async def _async_batches(
-    open: Callable[[], Awaitable[AsyncReply]], opened: list[AsyncReply]
+    open: Callable[[], Awaitable[AsyncReply]], held: _Held
 ) -> AsyncGenerator[Sequence[StreamEvent], None]:
-    opened.append(reply := await open())
+    held.reply = reply = await open()
     try:
         yield ()
-        while (events := await reply.read()) is not None:
+        while not held.is_closed and (events := await reply.read()) is not None:
             yield events
+    except Exception:
+        if not held.is_closed:
+            raise
     finally:
         await reply.close()
