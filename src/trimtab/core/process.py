@@ -122,7 +122,10 @@ def off_loop(work: Callable[[], T]) -> Future[T]:
 
     def run() -> Callable[[], None]:
         try:
-            value = context.run(work)
+            try:
+                value = context.run(work)
+            except StopIteration as error:  # A future refuses to hold it, and would be awaited for ever.
+                raise RuntimeError("Blocking code raised StopIteration.") from error
         except BaseException as error:
             return lambda error=error: deliver(future.set_exception, error)  # type: ignore[misc]
         return lambda: deliver(future.set_result, value)
