@@ -28,4 +28,5 @@ def instrument(tracer_provider: TracerProvider | None = None, *, content: bool =
 
 
 def uninstrument() -> None:
+    """Stop tracing."""
     spans.tracer = None

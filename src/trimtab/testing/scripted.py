@@ -17,6 +17,7 @@ from trimtab.core.quirks import Quirks
 from trimtab.providers.registry import Provider
 from trimtab.runs.agent import Agent, standing_in
 from trimtab.runs.tools import Tool
+from trimtab.schema.projection import unwrap
 from trimtab.schema.scopes import signature
 from trimtab.schema.values import encode_result
 from trimtab.testing.canned import CannedTransport
@@ -55,6 +56,7 @@ def answer(value: object) -> _Answer:
 
 
 def refusal(reason: str = "I can't help with that.") -> _Refusal:
+    """A step in which the model declines."""
     return _Refusal(reason)
 
 
@@ -106,11 +108,8 @@ class ScriptedModel(CannedTransport):
         message = self._message(step, body)
         finish = "tool_calls" if "tool_calls" in message else "stop"
         # About four bytes to a token, so that limits can be tested.
-        usage = {
-            "prompt_tokens": len(request.body) // 4,
-            "completion_tokens": len(str(message)) // 4,
-            "cost": 0,
-        }
+        read, written = len(request.body) // 4, len(str(message)) // 4
+        usage = {"prompt_tokens": read, "completion_tokens": written, "cost": 0}
         if not body.get("stream"):
             whole = {"choices": [{"message": message, "finish_reason": finish}], "usage": usage}
             return HttpResponse(200, {"content-type": "application/json"}, msgspec.json.encode(whole))
@@ -128,14 +127,12 @@ class ScriptedModel(CannedTransport):
         calls: list[Any] = step if isinstance(step, list) else [step]
         if calls and all(isinstance(each, _CallStep) for each in calls):
             return {"tool_calls": [self._call(index, each) for index, each in enumerate(calls)]}
-        value = step.value if isinstance(step, _Answer) else step
+        text = encode_result({"answer": step.value if isinstance(step, _Answer) else step})
+        bare = unwrap(text)
+        # A schema whose one property is `answer` is our wrapper, unless the value has that shape by itself.
         schema = body.get("response_format", {}).get("json_schema", {}).get("schema", {})
-        text = encode_result({"answer": value})
-        own = msgspec.json.decode(text, type=dict[str, msgspec.Raw])["answer"]
-        plain = msgspec.json.decode(own)
-        has_the_key = isinstance(plain, dict) and plain.keys() == {"answer"}
-        wrapped = list(schema.get("properties", ())) == ["answer"] and not has_the_key
-        return {"content": text if wrapped else bytes(own).decode()}
+        is_wrapped = list(schema.get("properties", ())) == ["answer"] and unwrap(bare) == bare
+        return {"content": text if is_wrapped else bare}
 
     def _call(self, index: int, step: _CallStep) -> dict[str, Any]:
         tool = step.tool
