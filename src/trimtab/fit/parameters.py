@@ -4,6 +4,7 @@ The rewritten schema admits every value that the original does, and calls are ch
 """
 
 import re
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -11,19 +12,20 @@ from msgspec.structs import replace
 
 from trimtab.core.request import FunctionTool
 from trimtab.fit.draft import Draft
-from trimtab.schema.tree import Node, Unsupported, follow, map_children, without
+from trimtab.schema.tree import Node, Unsupported, follow, map_children, type_names, without
 
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _NOT_AT_ROOT = (*_COMBINERS, "not", "enum", "const")
-_TYPES = ("string", "number", "integer", "boolean", "object", "array", "null")
 _CLAUDE_PROPERTY = r"[a-zA-Z0-9_.-]{1,64}"
 
 
 def fit_parameters(draft: Draft, tool: FunctionTool, rules: str) -> FunctionTool:
     """The tool as a provider with these `Quirks.tool_rules` takes it. Raises `ModelError` if it cannot."""
-    changes: list[str] = []
+    changes = ["the root's `$ref` written out"] if "$ref" in tool.parameters else []
     try:
-        root = _plain_root(tool.parameters, changes)
+        if (root := _flattened(tool.parameters, tool.parameters)) is None:
+            raise Unsupported("its parameters are not an object")
+        root = root if "type" in root else {"type": "object", **root}
         if rules != "anthropic" and "properties" not in root:
             root = root | {"properties": {}}
             changes.append("an empty `properties`")
@@ -52,15 +54,6 @@ def fit_parameters(draft: Draft, tool: FunctionTool, rules: str) -> FunctionTool
     return replace(tool, parameters=root)
 
 
-def _plain_root(root: Node, changes: list[str]) -> Node:
-    if "$ref" in root:
-        changes.append("the root's `$ref` written out")
-    flat = _flattened(root, root)
-    if flat is None:
-        raise Unsupported("its parameters are not an object")
-    return flat if "type" in root else {"type": "object", **flat}
-
-
 def _flattened(node: Any, root: Node) -> Node | None:
     """One object with the properties of all of a node's branches. None if the node admits no object."""
     if not isinstance(node, dict):
@@ -84,9 +77,7 @@ def _flattened(node: Any, root: Node) -> Node | None:
         own = flat.get("properties", {})
         flat["properties"] = own | without(merged, *own)
         lists = [branch.get("required", []) for branch in branches]
-        needed = [
-            name for names in lists for name in names if all_hold or all(name in each for each in lists)
-        ]
+        needed = [name for name in chain(*lists) if all_hold or all(name in each for each in lists)]
         if needed:
             flat["required"] = list(dict.fromkeys([*flat.get("required", ()), *needed]))
     return flat
@@ -97,10 +88,6 @@ def _respelled(node: Node, rules: str, changes: list[str]) -> Node:
     node = map_children(node, lambda child: _respelled(child, rules, changes))
     if (ref := node.get("$ref", "")).startswith(tuple(f"#/{key}/" for key in _COMBINERS)):
         raise Unsupported(f"the reference {ref!r} leads into a union at the root, which must be merged")
-    kinds = node.get("type") or []
-    for kind in (kinds := [kinds] if isinstance(kinds, str) else kinds):
-        if kind not in _TYPES:
-            raise Unsupported(f"{kind!r} is not one of JSON Schema's types, which are {', '.join(_TYPES)}")
     for key in [key for key, value in node.items() if value is None and key not in ("default", "const")]:
         del node[key]
         changes.append(f"no `{key}` of null")
@@ -115,7 +102,7 @@ def _respelled(node: Node, rules: str, changes: list[str]) -> Node:
             if node.pop(exclusive) and bound in node:
                 node[exclusive] = node.pop(bound)
             changes.append(f"a number for `{exclusive}`")
-    if rules != "anthropic" and "array" in kinds and "items" not in node:
+    if "array" in type_names(node) and rules != "anthropic" and "items" not in node:
         node["items"] = {}
         changes.append("`items` on every array")
     return node

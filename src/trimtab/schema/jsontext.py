@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -13,8 +13,8 @@ from trimtab.core.errors import ToolError, TrimtabError
 from trimtab.core.text import well_formed
 
 MAX_DEPTH = 100
-MAX_LENGTH = 16 * 1024 * 1024
-MAX_DIGITS = 400
+_MAX_LENGTH = 16 * 1024 * 1024
+_MAX_DIGITS = 400
 TOO_DEEP = f"the JSON is nested too deeply; the limit is {MAX_DEPTH} levels"
 
 JSON_TYPES: dict[type, str] = {
@@ -83,12 +83,10 @@ def read_number(text: str) -> Decimal:
     """Keep every digit, so that only a `float` field rounds. The bounds keep arithmetic on it cheap."""
     try:
         number, rounded = Decimal(text), float(text)
-        fits = (
-            math.isfinite(rounded) and bool(rounded) == bool(number) and abs(number.adjusted()) < MAX_DIGITS
-        )
+        fits = math.isfinite(rounded) and bool(rounded) == bool(number)
     except ArithmeticError:
         fits = False
-    if not fits or len(text) > MAX_DIGITS:
+    if not fits or len(text) > _MAX_DIGITS or abs(number.adjusted()) >= _MAX_DIGITS:
         raise InvalidValue(f"the number {clip(text, 30)} is out of range")
     # `15e0` must not be written back as the integer 15.
     return Decimal(f"{number}.0") if str(number).lstrip("-").isdigit() else number
@@ -100,8 +98,8 @@ _encoder = msgspec.json.Encoder(decimal_format="number")
 
 def parse(text: str | bytes) -> Any:
     """JSON values, with a `Decimal` for each number that has a fraction or an exponent."""
-    if len(text) > MAX_LENGTH:
-        raise InvalidValue(f"the JSON is too long; the limit is {MAX_LENGTH} characters")
+    if len(text) > _MAX_LENGTH:
+        raise InvalidValue(f"the JSON is too long; the limit is {_MAX_LENGTH} characters")
     try:
         value = _decoder.decode(text)
     except RecursionError:
@@ -144,7 +142,7 @@ def exact(number: Any) -> Any:
     return Decimal(repr(number)) if type(number) is float else number
 
 
-def identity(value: Any) -> Hashable:
+def identity(value: Any) -> Any:
     """Equal for values that JSON calls equal: 1 and 1.0, but not 1 and true."""
     kind = type(value)
     if kind is bool:
@@ -153,8 +151,7 @@ def identity(value: Any) -> Hashable:
         return tuple(map(identity, value))
     if kind is dict:
         return frozenset((key, identity(item)) for key, item in value.items())
-    key: Hashable = exact(value)
-    return key
+    return exact(value)
 
 
 class PartialJson:

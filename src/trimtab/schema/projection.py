@@ -39,12 +39,12 @@ from trimtab.schema.tree import (
 )
 from trimtab.schema.validator import fitting
 
-_COMMON_FORMATS = frozenset(
-    {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
-)
+_COMMON_FORMATS = frozenset("date-time time date duration email hostname ipv4 ipv6 uuid".split())
 
 
-class Subset(Struct, frozen=True, kw_only=True):
+class _Subset(Struct, frozen=True, kw_only=True):
+    """The part of JSON Schema that a provider enforces."""
+
     keeps: frozenset[str] = frozenset()
     """The constraints that it takes, beside `enum`."""
     formats: frozenset[str] = frozenset()
@@ -58,8 +58,8 @@ class Subset(Struct, frozen=True, kw_only=True):
     """The most that it takes of each thing that projection counts."""
 
 
-SUBSETS = {
-    "openai": Subset(
+_SUBSETS = {
+    "openai": _Subset(
         keeps=CONSTRAINTS - {"uniqueItems", "minProperties", "maxProperties"},
         formats=_COMMON_FORMATS,
         all_required=True,
@@ -67,20 +67,24 @@ SUBSETS = {
         limits={"levels of nesting": 10, "properties": 5000, "enum values": 1000},
     ),
     # Anthropic states 16 unions, but has refused a schema with exactly 16 as too complex.
-    "anthropic": Subset(formats=_COMMON_FORMATS | {"uri"}, limits={"optional properties": 24, "unions": 15}),
-    "gemini": Subset(
+    "anthropic": _Subset(formats=_COMMON_FORMATS | {"uri"}, limits={"optional properties": 24, "unions": 15}),
+    "gemini": _Subset(
         keeps=frozenset({"minimum", "maximum", "minItems", "maxItems"}),
         formats=frozenset({"date-time", "date", "time"}),
         closed=False,
         recursion="optional",
         enum_types=frozenset({"string", "integer", "number"}),
     ),
-    "strict_all_required": Subset(all_required=True),
+    "strict_all_required": _Subset(all_required=True),
 }
 
 
-ANSWER = "answer"
-_wrapper = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_NEVER_SENT = {
+    *("not", "if", "allOf", "anyOf", "oneOf", "contains", "propertyNames", "patternProperties"),
+    *("dependentRequired", "dependentSchemas", "dependencies"),
+}
+_WRAPPER = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_LOOKAROUND = r"\(\?<?[=!]|\\[1-9]"
 
 
 class Projection(Struct, frozen=True, dict=True):
@@ -132,20 +136,12 @@ class Projection(Struct, frozen=True, dict=True):
 
 def project(schema: JsonSchema, subset: SchemaSubset) -> Projection | str:
     """The projection, or the reason that there is none. `schema` has an object at its root; see `wrap`."""
-    if subset == "any":
-        return Projection(schema)
-    rewriter = Rewriter(schema, SUBSETS[subset])
     try:
-        tree = rewriter.run()
+        return Projection(schema) if subset == "any" else _Rewriter(schema, _SUBSETS[subset]).run()
     except Unsupported as error:
         return str(error)
     except (TypeError, AttributeError, RecursionError):
         return "the schema is malformed, or nested too deeply"
-    counts = rewriter.counts
-    stripped = list(dict.fromkeys(rewriter.stripped))
-    return Projection(
-        published(tree), stripped, counts["nulls"] > 0, counts["optional properties"], counts["unions"], tree
-    )
 
 
 def wrap(schema: JsonSchema) -> JsonSchema:
@@ -160,14 +156,14 @@ def wrap(schema: JsonSchema) -> JsonSchema:
     def moved(node: Node) -> Node:
         node = map_children(node, moved)
         if isinstance(ref := node.get("$ref"), str) and re.match(r"#(?!/\$defs/|/definitions/)", ref):
-            node["$ref"] = f"#/properties/{ANSWER}{ref[1:]}"
+            node["$ref"] = f"#/properties/answer{ref[1:]}"
         return node
 
     inner = moved(schema)
     return {
         "type": "object",
-        "properties": {ANSWER: without(inner, *top)},
-        "required": [ANSWER],
+        "properties": {"answer": without(inner, *top)},
+        "required": ["answer"],
         "additionalProperties": False,
         **only(inner, *top),
     }
@@ -176,17 +172,10 @@ def wrap(schema: JsonSchema) -> JsonSchema:
 def unwrap(json_text: str) -> str:
     """The answer's own text, character for character. Anything but exactly the wrapper is kept as sent."""
     try:
-        members = _wrapper.decode(json_text)
+        members = _WRAPPER.decode(json_text)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return json_text
-    return bytes(members[ANSWER]).decode() if members.keys() == {ANSWER} else json_text
-
-
-_NEVER_SENT = {
-    *("not", "if", "allOf", "anyOf", "oneOf", "contains", "propertyNames", "patternProperties"),
-    *("dependentRequired", "dependentSchemas", "dependencies"),
-}
-_LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9]")
+    return bytes(members["answer"]).decode() if members.keys() == {"answer"} else json_text
 
 
 class _Place(Struct, frozen=True):
@@ -206,16 +195,17 @@ class _Place(Struct, frozen=True):
         return self.path or "the root"
 
 
-class Rewriter:
-    def __init__(self, root: JsonSchema, subset: Subset) -> None:
+class _Rewriter:
+    def __init__(self, root: JsonSchema, subset: _Subset) -> None:
         self.root = standard(root)
         self.fits = fitting(self.root)
         self.subset = subset
         self.stripped: list[str] = []
         self.counts: Counter[str] = Counter()
         self.recursive: list[str] = []
+        """The references that contain themselves, which go in `$defs` as d0, d1 and so on."""
 
-    def run(self) -> Node:
+    def run(self) -> Projection:
         tree = self.node(self.root, _Place(refs={"#": 0}))
         if self.recursive:  # Again, now that the parts which need not be written out in place are known.
             self.counts.clear()
@@ -224,13 +214,14 @@ class Rewriter:
             raise Unsupported("the root is not an object")
         for index, ref in enumerate(self.recursive):  # The list may grow meanwhile.
             place = _Place(ref, refs=dict.fromkeys(self.recursive, -1))
-            tree.setdefault("$defs", {})[f"d{index}"] = self.node(
-                follow(self.root, ref), place, in_union=True
-            )
+            defs = tree.setdefault("$defs", {})
+            defs[f"d{index}"] = self.node(follow(self.root, ref), place, in_union=True)
+        counts = self.counts
         for what, limit in self.subset.limits.items():
-            if self.counts[what] > limit:
-                raise Unsupported(f"it has {self.counts[what]} {what}, and the provider takes {limit}")
-        return tree
+            if counts[what] > limit:
+                raise Unsupported(f"it has {counts[what]} {what}, and the provider takes {limit}")
+        stripped, optional = list(dict.fromkeys(self.stripped)), counts["optional properties"]
+        return Projection(published(tree), stripped, counts["nulls"] > 0, optional, counts["unions"], tree)
 
     def node(self, node: Any, place: _Place, *, in_union: bool = False) -> Node:
         self.counts["nodes"] += 1
@@ -251,28 +242,13 @@ class Rewriter:
         if members and len(members) == 1 and isinstance(members[0], dict):
             return self.node(members[0] | only(node, *PROSE), place, in_union=in_union)
         if members is None:
-            result, demands = self.single(node, place, in_union)
-        else:
-            result, demands = (
-                {"anyOf": any_of([self.node(each, place, in_union=True) for each in members])},
-                [],
-            )
-            self.counts["unions"] += not in_union
-            if "oneOf" in node:
-                self.stripped.append(f"{place}: oneOf")
-        # What the provider will not enforce, the model should still be told.
-        words = [node.get("description"), *(f"Must {demand}." for demand in demands)]
-        if members is None and isinstance(name := node.get("format"), str) and name not in FORMATS:
-            words.append(f"Format: {name}.")
-        if examples := node.get("examples", [node["example"]] if "example" in node else None):
-            words.append(f"Examples: {dump(examples)}.")
-        if node.get("default") is not None:
-            words.append(f"Defaults to {clip(dump(node['default']), 200)}.")
-        if description := " ".join(filter(None, words)):
-            result["description"] = description
-        if isinstance(title := node.get("title"), str):
-            result["title"] = title
-        return result
+            result, words = self.single(node, place, in_union)
+            return result | _prose(node, words)
+        members = any_of([self.node(member, place, in_union=True) for member in members])
+        self.counts["unions"] += not in_union
+        if "oneOf" in node:
+            self.stripped.append(f"{place}: oneOf")
+        return {"anyOf": members} | _prose(node, [])
 
     def reference(self, node: Node, place: _Place, in_union: bool) -> Node:
         ref = node["$ref"]
@@ -291,40 +267,39 @@ class Rewriter:
         return {"anyOf": [result], "description": node["description"]} if "description" in node else result
 
     def single(self, node: Node, place: _Place, in_union: bool) -> tuple[Node, list[str]]:
-        """A node of one JSON type, and the phrases for the constraints that it lost."""
-        options = choices(node)
-        kind = next(iter(_types(node)), None)
+        """A node of one JSON type, and sentences for the constraints that it lost."""
+        kind = next(iter(_by_type(node)), None)
         if "allOf" in node and (self.subset.closed or kind is None):
             raise Unsupported(f"{place} combines schemas with allOf")
         if kind is None and self.subset.closed:
             raise Unsupported(f"{place} may be any JSON value")
         result: Node = {"type": kind} if kind else {}
-        demands = []
-        constraints = without(node, "const", "enum") | (
-            {"enum": options} if options and kind != "null" else {}
-        )
-        for keyword, argument in constraints.items():
-            if keyword in _NEVER_SENT:
-                self.stripped.append(f"{place}: {keyword}")
-                if keyword == "propertyNames":
-                    demands.append(f"have keys that match {dump(argument)}")
-            elif (
-                keyword in CONSTRAINTS and applies_to(keyword, kind) and (demand := phrase(keyword, argument))
-            ):
-                if self.takes(keyword, argument, kind):
-                    result[keyword] = argument
-                else:
-                    self.stripped.append(f"{place}: {keyword}")
-                    demands.append(demand)
+        words = []
+
+        def strip(keyword: str, demand: str | None) -> None:
+            self.stripped.append(f"{place}: {keyword}")
+            words.extend([f"Must {demand}."] if demand else [])
+
+        enum = {"enum": choices(node)} if choices(node) and kind != "null" else {}
+        for keyword, argument in (without(node, "const", "enum") | enum).items():
+            demand = (
+                phrase(keyword, argument) if keyword in CONSTRAINTS and applies_to(keyword, kind) else None
+            )
+            if demand and self.takes(keyword, argument, kind):
+                result[keyword] = argument
+            elif keyword == "propertyNames":
+                strip(keyword, f"have keys that match {dump(argument)}")
+            elif demand or keyword in _NEVER_SENT:
+                strip(keyword, demand)
         if kind == "array" and self.subset.closed and (first := item_schemas(node)[0]):
-            self.stripped.append(f"{place}: prefixItems")
-            order = ", ".join(_named(each) for each in first)
-            demands.append(f"hold, in this order: {order}")
+            strip("prefixItems", f"hold, in this order: {', '.join(map(_named, first))}")
+        if isinstance(name := node.get("format"), str) and name not in FORMATS:
+            words.append(f"Format: {name}.")
         self.counts["enum values"] += len(result.get("enum", ()))
         if kind in ("object", "array"):
             self.counts["levels of nesting"] = max(self.counts["levels of nesting"], place.depth + 1)
             result |= self.object(node, place, in_union) if kind == "object" else self.array(node, place)
-        return result, demands
+        return result, words
 
     def takes(self, keyword: str, argument: Any, kind: str | None) -> bool:
         if keyword == "enum":
@@ -332,7 +307,9 @@ class Rewriter:
         if keyword == "format":
             return argument in self.subset.formats
         if keyword == "pattern":
-            return keyword in self.subset.keeps and is_regex(argument) and not _LOOKAROUND.search(argument)
+            return (
+                keyword in self.subset.keeps and is_regex(argument) and not re.search(_LOOKAROUND, argument)
+            )
         return keyword in self.subset.keeps and type(argument) in NUMBERS
 
     def array(self, node: Node, place: _Place) -> Node:
@@ -341,9 +318,9 @@ class Rewriter:
             # No position can have a type of its own, so each may have any of them.
             has_rest = rest is not False and node.get("maxItems") != len(first)
             return {"items": self.node({"anyOf": [*first, *[rest] * has_rest]}, place.inside("[]"))}
-        result: Node = (
-            {"prefixItems": [self.node(item, place.inside("[]")) for item in first]} if first else {}
-        )
+        result: Node = {}
+        if first:
+            result["prefixItems"] = [self.node(item, place.inside("[]")) for item in first]
         if not first or isinstance(rest, dict):
             result["items"] = self.node(rest, place.inside("[]"))
         return result
@@ -371,15 +348,11 @@ class Rewriter:
                 nullable = any_of([without(projected, *PROSE), {"type": "null"}])
                 projected = {"anyOf": nullable, **only(projected, *PROSE)}
             properties[name] = projected
-            self.counts.update(
-                {"properties": 1, "optional properties": optional and not self.subset.all_required}
-            )
-        self.counts["nulls"] += len(added_null)
+            self.counts["optional properties"] += optional and not self.subset.all_required
+        self.counts.update(properties=len(properties), nulls=len(added_null))
         result: Node = {"properties": properties} if "properties" in node or self.subset.closed else {}
-        if required := list(properties) if self.subset.all_required else required:
-            result["required"] = required
-        elif self.subset.all_required:
-            result["required"] = []
+        if required or self.subset.all_required:
+            result["required"] = list(properties) if self.subset.all_required else required
         if self.subset.closed or (extra is False and "patternProperties" not in node):
             result["additionalProperties"] = False
         elif isinstance(extra, dict) and extra and "patternProperties" not in node:
@@ -387,37 +360,38 @@ class Rewriter:
         return {**result, Hook.ADDED_NULL: added_null}
 
 
+def _prose(node: Node, lost: list[str]) -> Node:
+    """A node's title and description. What the provider will not enforce, the model should still be told."""
+    words = [node.get("description"), *lost]
+    if examples := node.get("examples", [node["example"]] if "example" in node else None):
+        words.append(f"Examples: {dump(examples)}.")
+    if node.get("default") is not None:
+        words.append(f"Defaults to {clip(dump(node['default']), 200)}.")
+    prose = {"description": " ".join(filter(None, words)) or None, "title": node.get("title")}
+    return {key: text for key, text in prose.items() if isinstance(text, str)}
+
+
 def _named(node: Node) -> str:
-    return node.get("title") or " or ".join(_types(node) or map(_named, node.get("anyOf", ()))) or "a value"
+    return node.get("title") or " or ".join(_by_type(node) or map(_named, node.get("anyOf", ()))) or "a value"
 
 
-def _types(node: Node) -> list[str]:
-    """The JSON types that a node allows, if it declares or implies any."""
+def _by_type(node: Node) -> dict[str, Node]:
+    """For each JSON type that a node declares or implies, the keywords that narrow the node to that type."""
     names = type_names(node)
-    if options := choices(node):
-        return [name for name in names or dict.fromkeys(map(_type_of, options)) if _of_type(options, name)]
-    return names or (["object"] if "properties" in node else ["array"] if "items" in node else [])
-
-
-def _type_of(value: Any) -> str:
-    return JSON_TYPES[type(value)]
-
-
-def _of_type(options: list[Any], name: str) -> list[Any]:
-    return [
-        option for option in options if _type_of(option) in (name, "integer" if name == "number" else name)
-    ]
+    if not (options := [(JSON_TYPES[type(each)], each) for each in choices(node) or ()]):
+        implied = ["object"] if "properties" in node else ["array"] if "items" in node else []
+        return {name: {"type": name} for name in names or implied}
+    found = {}
+    for name in names or [kind for kind, _ in options]:
+        if own := [each for kind, each in options if kind == name or (kind, name) == ("integer", "number")]:
+            found[name] = {"type": name, "enum": own}
+    return found
 
 
 def _alternatives(node: Node) -> list[Any] | None:
     """The members of a union however it is written, each with the keywords that stood beside them."""
-    shared = without(node, "anyOf", "oneOf", *PROSE)
     if "properties" not in node and (members := node.get("anyOf") or node.get("oneOf")):
+        shared = without(node, "anyOf", "oneOf", *PROSE)
         return [shared | member if isinstance(member, dict) else member for member in members]
-    names, options = _types(node), choices(node)
-    if len(names) < 2:
-        return None
-    shared = without(node, *PROSE)
-    return [
-        shared | {"type": name} | ({"enum": _of_type(options, name)} if options else {}) for name in names
-    ]
+    types = _by_type(node).values()
+    return [without(node, *PROSE) | each for each in types] if len(types) > 1 else None

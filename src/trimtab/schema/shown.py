@@ -41,12 +41,8 @@ def show_value(value: Any, given: Any, trail: tuple[int, ...] = ()) -> Any:
         number = Decimal(exact(float(value)) if isinstance(value, float) else value)
         if not number.is_finite():
             return str(number)
-        return (
-            given
-            if isinstance(value, Decimal)
-            and (_spells(given, value) or (type(given) is Decimal and given == value))
-            else number
-        )
+        is_same_number = type(given) is Decimal and given == number
+        return given if isinstance(value, Decimal) and (is_same_number or _spells(given, value)) else number
     if isinstance(value, bytes | bytearray):
         return value.decode(errors="backslashreplace")
     if isinstance(value, tuple(FORMAT_OF)):

@@ -28,6 +28,7 @@ class TypeCodec:
         if isinstance(annotation, dict):
             self.schema, self._reader = handwritten(annotation, is_answer=True)
             return
+        # A call with a hand-written schema, or with none, should not pay for loading these.
         from trimtab.schema.scopes import Scope, resolve
         from trimtab.schema.shapes import Shaper, type_name
 
