@@ -12,10 +12,19 @@ from msgspec.structs import replace
 
 from trimtab.core.request import FunctionTool
 from trimtab.fit.draft import Draft
-from trimtab.schema.tree import Node, Unsupported, follow, map_children, type_names, without
+from trimtab.schema.tree import (
+    Node,
+    Unsupported,
+    follow,
+    map_children,
+    type_names,
+    with_numeric_bounds,
+    without,
+)
 
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _NOT_AT_ROOT = (*_COMBINERS, "not", "enum", "const")
+_EXCLUSIVE = ("exclusiveMinimum", "exclusiveMaximum")
 _CLAUDE_PROPERTY = r"[a-zA-Z0-9_.-]{1,64}"
 
 
@@ -97,12 +106,8 @@ def _respelled(node: Node, rules: str, changes: list[str]) -> Node:
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", {})
         changes.append("`prefixItems` for a tuple")
-    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if isinstance(node.get(exclusive), bool):
-            if node.pop(exclusive) and bound in node:
-                node[exclusive] = node.pop(bound)
-            changes.append(f"a number for `{exclusive}`")
+    changes += [f"a number for `{key}`" for key in _EXCLUSIVE if isinstance(node.get(key), bool)]
     if "array" in type_names(node) and rules != "anthropic" and "items" not in node:
         node["items"] = {}
         changes.append("`items` on every array")
-    return node
+    return with_numeric_bounds(node)

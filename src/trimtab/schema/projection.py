@@ -35,6 +35,7 @@ from trimtab.schema.tree import (
     required_names,
     standard,
     type_names,
+    with_numeric_bounds,
     without,
 )
 from trimtab.schema.validator import fitting
@@ -281,7 +282,7 @@ class _Rewriter:
             words.extend([f"Must {demand}."] if demand else [])
 
         enum = {"enum": choices(node)} if choices(node) and kind != "null" else {}
-        for keyword, argument in (without(node, "const", "enum") | enum).items():
+        for keyword, argument in (without(with_numeric_bounds(node), "const", "enum") | enum).items():
             demand = (
                 phrase(keyword, argument) if keyword in CONSTRAINTS and applies_to(keyword, kind) else None
             )

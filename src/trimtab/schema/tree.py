@@ -74,6 +74,18 @@ def item_schemas(node: Node) -> tuple[Any, Any]:
     return node.get("prefixItems", []), rest
 
 
+def with_numeric_bounds(node: Node) -> Node:
+    """Draft 4 and OpenAPI 3.0 write an exclusive bound as a flag on the inclusive one."""
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(flag := node.get(exclusive), bool):
+            node = dict(node)
+            if flag and bound in node:
+                node[exclusive] = node.pop(bound)
+            else:
+                del node[exclusive]
+    return node
+
+
 def any_of(members: list[Node]) -> list[Node]:
     """The members of a union, with those of any bare union among them in its place."""
     return [part for each in members for part in (each["anyOf"] if each.keys() == {"anyOf"} else [each])]

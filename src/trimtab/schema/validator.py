@@ -26,6 +26,7 @@ from trimtab.schema.tree import (
     item_schemas,
     required_names,
     type_names,
+    with_numeric_bounds,
 )
 
 Check = Callable[[Any], Any]
@@ -143,7 +144,7 @@ class _Compiler:
 
     def constraints(self, node: Node) -> list[Check]:
         rules = []
-        for keyword, argument in node.items():
+        for keyword, argument in with_numeric_bounds(node).items():
             if keyword not in CONSTRAINTS:
                 continue
             if keyword == "pattern" and not (self.builds or is_regex(argument)):
@@ -152,11 +153,6 @@ class _Compiler:
                 if argument in FORMAT_OF.values():
                     rules.append(_rule(*python_format(argument)))
                 continue
-            # Draft 4 and OpenAPI 3.0 write an exclusive bound as a flag on the inclusive one.
-            if keyword.startswith("exclusive") and isinstance(argument, bool):
-                argument = node.get(keyword.removeprefix("exclusive").lower()) if argument else None
-                if argument is None:
-                    continue
             if demand := phrase(keyword, argument):
                 rules.append(_rule(test_for(keyword, argument), demand))
         return rules

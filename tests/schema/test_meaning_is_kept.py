@@ -1,0 +1,29 @@
+"""Hand-written schemas whose meaning a rewrite for a provider could lose."""
+
+import pytest
+
+import trimtab as tt
+
+
+def holding(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def plan(model, **settings):
+    return tt.Client(env={}).plan(model, "Hi", **settings)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "enforced", "described"),
+    [
+        ({"minimum": 0, "exclusiveMinimum": True}, {"exclusiveMinimum": 0}, "Must be greater than 0."),
+        ({"maximum": 9, "exclusiveMaximum": True}, {"exclusiveMaximum": 9}, "Must be less than 9."),
+        ({"minimum": 0, "exclusiveMinimum": False}, {"minimum": 0}, "Must be at least 0."),
+    ],
+)
+def test_a_bound_made_exclusive_by_a_flag_reaches_the_model_as_a_number(bounds, enforced, described):
+    answer = holding(n={"type": "integer", **bounds})
+    openai = plan("openai:gpt-5.4", answer=answer).body["text"]["format"]["schema"]
+    assert openai["properties"]["n"] == {"type": "integer", **enforced}
+    claude = plan("anthropic:claude-opus-4-6", answer=answer).body["output_config"]["format"]["schema"]
+    assert claude["properties"]["n"] == {"type": "integer", "description": described}
