@@ -1,6 +1,7 @@
 """Hand-written schemas whose meaning a rewrite for a provider could lose."""
 
 import pytest
+from jsonschema import Draft202012Validator as Reference
 
 import trimtab as tt
 
@@ -27,3 +28,11 @@ def test_a_bound_made_exclusive_by_a_flag_reaches_the_model_as_a_number(bounds, 
     assert openai["properties"]["n"] == {"type": "integer", **enforced}
     claude = plan("anthropic:claude-opus-4-6", answer=answer).body["output_config"]["format"]["schema"]
     assert claude["properties"]["n"] == {"type": "integer", "description": described}
+
+
+@pytest.mark.parametrize("step", ["items/0", "additionalItems"])
+def test_a_reference_into_a_tuple_follows_it_when_it_is_respelled(step):
+    pair = {"type": "array", "items": [{"type": "string"}], "additionalItems": {"type": "string"}}
+    tool = tt.FunctionTool("f", None, holding(items=pair, name={"$ref": f"#/properties/items/{step}"}))
+    sent = Reference(plan("anthropic:claude-opus-4-6", tools=[tool]).body["tools"][0]["input_schema"])
+    assert [sent.is_valid({"items": [], "name": name}) for name in ("a", 1)] == [True, False]

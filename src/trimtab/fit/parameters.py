@@ -25,6 +25,9 @@ from trimtab.schema.tree import (
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _NOT_AT_ROOT = (*_COMBINERS, "not", "enum", "const")
 _EXCLUSIVE = ("exclusiveMinimum", "exclusiveMaximum")
+# One step of a reference. The name of a property or a definition is passed over, since it is no keyword.
+_STEP = r"/(properties|\$defs|definitions)/[^/]*|/items(?=/\d)|/additionalItems"
+_RENAMED = {"/items": "/prefixItems", "/additionalItems": "/items"}
 _CLAUDE_PROPERTY = r"[a-zA-Z0-9_.-]{1,64}"
 
 
@@ -97,6 +100,8 @@ def _respelled(node: Node, rules: str, changes: list[str]) -> Node:
     node = map_children(node, lambda child: _respelled(child, rules, changes))
     if (ref := node.get("$ref", "")).startswith(tuple(f"#/{key}/" for key in _COMBINERS)):
         raise Unsupported(f"the reference {ref!r} leads into a union at the root, which must be merged")
+    if ref:  # It may lead into a tuple, whose keywords are renamed below.
+        node["$ref"] = re.sub(_STEP, lambda step: _RENAMED.get(step[0], step[0]), ref)
     for key in [key for key, value in node.items() if value is None and key not in ("default", "const")]:
         del node[key]
         changes.append(f"no `{key}` of null")
