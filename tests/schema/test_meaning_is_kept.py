@@ -1,5 +1,7 @@
 """Hand-written schemas whose meaning a rewrite for a provider could lose."""
 
+import json
+
 import pytest
 from jsonschema import Draft202012Validator as Reference
 
@@ -36,3 +38,11 @@ def test_a_reference_into_a_tuple_follows_it_when_it_is_respelled(step):
     tool = tt.FunctionTool("f", None, holding(items=pair, name={"$ref": f"#/properties/items/{step}"}))
     sent = Reference(plan("anthropic:claude-opus-4-6", tools=[tool]).body["tools"][0]["input_schema"])
     assert [sent.is_valid({"items": [], "name": name}) for name in ("a", 1)] == [True, False]
+
+
+def test_properties_beside_a_reference_do_not_shut_out_those_of_its_target():
+    pet = {"$ref": "#/$defs/named", **holding(age={"type": "integer"})}
+    answer = holding(pet=pet) | {"$defs": {"named": holding(name={"type": "string"})}}
+    sent = plan("openai:gpt-5.4", answer=answer)
+    assert [(each.field, each.sent) for each in sent.adjustments] == [("grammar", "json")]
+    assert "named" in json.dumps(sent.body)

@@ -257,8 +257,7 @@ class _Rewriter:
         if ref not in place.refs and not (recursion == "any" and place.depth and ref in self.recursive):
             target = follow(self.root, ref)
             inner = msgspec.structs.replace(place, refs={**place.refs, ref: place.optionals})
-            merged = target | without(node, "$ref") if isinstance(target, dict) else target
-            return self.node(merged, inner, in_union=in_union)
+            return self.node(_joined(target, without(node, "$ref")), inner, in_union=in_union)
         if recursion == "none" or (recursion == "optional" and place.optionals == place.refs[ref]):
             raise Unsupported(f"{place} contains itself")
         if ref not in self.recursive:
@@ -359,6 +358,14 @@ class _Rewriter:
         elif isinstance(extra, dict) and extra and "patternProperties" not in node:
             result["additionalProperties"] = self.node(extra, place.inside(".*", optional=True))
         return {**result, Hook.ADDED_NULL: added_null}
+
+
+def _joined(target: Any, own: Node) -> Any:
+    """A reference's target, with the keywords that stood beside the reference."""
+    if not isinstance(target, dict):
+        return target
+    # One list of properties must not replace the other, since a closed object would then forbid those.
+    return own | {"allOf": [target]} if "properties" in target and "properties" in own else target | own
 
 
 def _prose(node: Node, lost: list[str]) -> Node:
