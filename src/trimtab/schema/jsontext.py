@@ -81,6 +81,8 @@ def show(value: Any) -> str:
 
 def read_number(text: str) -> Decimal:
     """Keep every digit, so that only a `float` field rounds. The bounds keep arithmetic on it cheap."""
+    if len(text) < 100 and "." in text and "e" not in text and "E" not in text:
+        return Decimal(text)  # Only an exponent or a great length can put a number out of range.
     try:
         number, rounded = Decimal(text), float(text)
         fits = math.isfinite(rounded) and bool(rounded) == bool(number)
@@ -96,7 +98,7 @@ _decoder = msgspec.json.Decoder(float_hook=read_number)
 _encoder = msgspec.json.Encoder(decimal_format="number")
 
 
-def parse(text: str | bytes) -> Any:
+def parse(text: str) -> Any:
     """JSON values, with a `Decimal` for each number that has a fraction or an exponent."""
     if len(text) > _MAX_LENGTH:
         raise InvalidValue(f"the JSON is too long; the limit is {_MAX_LENGTH} characters")
@@ -106,7 +108,7 @@ def parse(text: str | bytes) -> Any:
         raise InvalidValue(TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidValue(f"not valid JSON ({error})") from None
-    if len(text) > 2 * MAX_DEPTH:  # Anything shorter has too few brackets.
+    if text.count("[") + text.count("{") > MAX_DEPTH:
         _require_shallow(value)
     return value
 
@@ -117,11 +119,11 @@ def dump(value: Any) -> str:
 
 
 def _require_shallow(value: Any) -> None:
-    level = [value] if type(value) in (dict, list) else []
-    for _ in range(MAX_DEPTH):
-        parts = (each.values() if type(each) is dict else each for each in level)
-        if not (level := [item for part in parts for item in part if type(item) in (dict, list)]):
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [each for each in level if type(each) is dict or type(each) is list]):
             return
+        level = [item for each in level for item in (each.values() if type(each) is dict else each)]
     raise InvalidValue(TOO_DEEP)
 
 

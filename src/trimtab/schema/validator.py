@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from decimal import Decimal
-from itertools import chain, repeat
 from typing import Any, NoReturn, cast
 
 from trimtab.schema.jsontext import JSON_TYPES, TOO_DEEP, InvalidValue, clip, plain, show
@@ -128,6 +127,8 @@ class _Compiler:
         may_hold_decimals = not kinds.isdisjoint((Decimal, list, dict))
         read = readers.pop() if readers else plain if may_hold_decimals and not build else None
         rules += readers
+        if read and not (names or rules or build):  # A bare union or reference.
+            return read
 
         def check(value: Any) -> Any:
             if type(value) not in kinds:
@@ -268,15 +269,15 @@ class _Compiler:
 
     def array(self, node: Node) -> Check:
         first, rest = item_schemas(node)
-        read_first, read_rest = [self.compile(child) for child in first], self.compile(rest)
+        checks, read_rest = dict(enumerate(map(self.compile, first))), self.compile(rest)
 
         def read(value: Any) -> Any:
             if type(value) is not list:
                 return plain(value)
             result = []
             try:
-                for check, item in zip(chain(read_first, repeat(read_rest)), value, strict=False):
-                    result.append(check(item))
+                for index, item in enumerate(value):
+                    result.append(checks.get(index, read_rest)(item))
             except InvalidValue as error:
                 error.path = (len(result), *error.path)
                 raise
