@@ -10,8 +10,7 @@ from tests.support import tiny_model
 from tests.support.server import MockServer
 from tests.support.transports import KEY, output_of, start_script
 from trimtab import ConfigurationError, UnknownModelError
-from trimtab.local.choose import choose, gguf_models
-from trimtab.local.models import locate
+from trimtab.local.models import choose, gguf_models, locate
 
 FILES = [
     *(f"m-{tag}.gguf" for tag in ("BF16", "F16", "Q2_K", "Q4_K_M", "Q6_K", "Q6_K_L")),

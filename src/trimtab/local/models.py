@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -13,16 +13,22 @@ from trimtab.core.errors import ConfigurationError, TrimtabError, UnknownModelEr
 from trimtab.core.model_errors import ModelError
 from trimtab.core.process import replacing
 from trimtab.local import STARTER
-from trimtab.local.choose import choose, gguf_models
 
 T = TypeVar("T")
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CONVERTER_VERSION = 1
 """Part of every cache key, so that a corrected converter does not meet its old output."""
+# Four bits with K-quant mixing is llama.cpp's own default. After it, those that lose least for their size.
+_PREFERRED = (
+    *("Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q5_K_M", "Q5_K_S", "IQ4_XS", "IQ4_NL", "Q4_0", "MXFP4"),
+    *("Q6_K", "Q8_0", "F16", "FP16", "BF16"),
+)
+_SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.I)
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix[^/]*\.dat|(^|[/.])imatrix\.gguf$", re.I)
 
 
-class Source(NamedTuple):
+class _Source(NamedTuple):
     """A hub repository or a folder."""
 
     name: str
@@ -56,7 +62,7 @@ def _find(model: str, cache: Path) -> Path:
     if name and path.is_dir():
         files = sorted(file for file in path.iterdir() if file.is_file())
         stamp = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        source = Source(name, [file.name for file in files], path.joinpath)
+        source = _Source(name, [file.name for file in files], path.joinpath)
         return _obtain(source, wanted, _entry(cache, path.name, stamp))
     if name.lower().endswith(".gguf") or not _REPOSITORY.fullmatch(name):
         raise UnknownModelError(
@@ -82,7 +88,7 @@ def _entry(cache: Path, name: str, identity: object) -> Path:
     return cache / f"{re.sub(r'[^A-Za-z0-9.]+', '-', name)[:80]}-{digest}.gguf"
 
 
-def _obtain(source: Source, wanted: str | None, converted: Path) -> Path:
+def _obtain(source: _Source, wanted: str | None, converted: Path) -> Path:
     if models := gguf_models(source.files):
         return [source.fetch(file) for file in choose(source.name, models, wanted)][0]
     if wanted:
@@ -94,7 +100,40 @@ def _obtain(source: Source, wanted: str | None, converted: Path) -> Path:
     return converted
 
 
-def _convert(source: Source, target: Path) -> None:
+def gguf_models(files: Iterable[str]) -> dict[str, list[str]]:
+    """Each model's files in order, since a large one is split into shards."""
+    models: dict[str, list[str]] = {}
+    for file in sorted(files):
+        if file.lower().endswith(".gguf") and not _NOT_A_MODEL.search(file):
+            models.setdefault(_SHARD.sub("", file), []).append(file)
+    return models
+
+
+def choose(source: str, models: dict[str, list[str]], wanted: str | None) -> list[str]:
+    """The files of the model to run. `wanted` is a quantisation or a file's name."""
+    if wanted is None and len(models) == 1:
+        return next(iter(models.values()))
+    for tag in [_SHARD.sub("", wanted)] if wanted else _PREFERRED:
+        if tag in models:
+            return models[tag]
+        # Whole words only: F16 is not BF16, and Q6_K is not Q6_K_L.
+        pattern = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.I)
+        found = [name for name in models if pattern.search(name)]
+        if len(found) == 1:
+            return models[found[0]]
+        if found:
+            raise _undecided(source, f"several {tag} models", found)
+    raise _undecided(source, f"no {wanted!r} model" if wanted else "no usual quantisation", list(models))
+
+
+def _undecided(source: str, problem: str, names: list[str]) -> ConfigurationError:
+    return ConfigurationError(
+        f"{source} has {problem}. Name one of its files, as in {f'local:{source}:{names[0]}'!r}. "
+        f"It has: {', '.join(map(repr, names[:30]))}."
+    )
+
+
+def _convert(source: _Source, target: Path) -> None:
     """The file appears whole or not at all. The system frees the lock of a process that is killed."""
     from filelock import FileLock
 
@@ -127,7 +166,7 @@ def _checked(path: Path) -> Path:
     raise ConfigurationError(f"{path} is not a GGUF file. Name a GGUF file, or delete a damaged download.")
 
 
-def _repository(name: str) -> Source:
+def _repository(name: str) -> _Source:
     import huggingface_hub as hub
 
     info = _ask_hub(name, lambda: hub.model_info(name, timeout=30))
@@ -136,7 +175,7 @@ def _repository(name: str) -> Source:
         # One revision for every file. The hub's client shows progress, resumes, and locks its own cache.
         return Path(_ask_hub(name, lambda: hub.hf_hub_download(name, file, revision=info.sha)))
 
-    return Source(name, [file.rfilename for file in info.siblings or ()], fetch)
+    return _Source(name, [file.rfilename for file in info.siblings or ()], fetch)
 
 
 def _ask_hub(name: str, ask: Callable[[], T]) -> T:

@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import mcp_types as types
@@ -27,11 +28,10 @@ async def tolerate(message: Any, call_next: Callable[[Any], Awaitable[dict[str, 
     if message.method == "tools/call" and reply.get("resultType", "complete") == "complete":
         content = reply.get("content") or []
         blocks = list(map(_readable_block, content if isinstance(content, list) else [content]))
-        data = reply.get("structuredContent")
-        # Before 2026 the protocol takes only an object here.
-        structured = data if data is None or isinstance(data, dict) else {"result": data}
-        kept = {key: value for key, value in reply.items() if key != "structuredContent"}
-        return kept | {"content": blocks} | ({} if data is None else {"structuredContent": structured})
+        reply = reply | {"content": blocks}
+        if (data := reply.pop("structuredContent", None)) is not None:
+            # Before 2026 the protocol takes only an object here.
+            reply["structuredContent"] = data if isinstance(data, dict) else {"result": data}
     return reply
 
 
@@ -57,11 +57,9 @@ def _readable_tool(listed: dict[str, Any]) -> dict[str, Any]:
 
 
 def _readable_block(block: Any) -> Any:
-    try:
+    with suppress(ValidationError):
         if isinstance(block, dict) and "type" in block and _BLOCK.validate_python(block, by_name=False):
             return block
-    except ValidationError:
-        pass
     return {"type": "text", "text": encode_result(block)}
 
 
@@ -83,13 +81,11 @@ def _repeats(texts: list[str], data: dict[str, Any]) -> bool:
 
 def _json_in(text: str) -> Any:
     """The JSON that a text is, or the object that follows its opening words. Failing both, the text."""
-    try:
+    with suppress(ValueError, RecursionError):
         return json.loads(text)
-    except (ValueError, RecursionError):
-        try:
-            return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
-        except (ValueError, RecursionError):
-            return text
+    with suppress(ValueError, RecursionError):
+        return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+    return text
 
 
 def _part(block: types.ContentBlock) -> str | Attachment:
@@ -98,9 +94,8 @@ def _part(block: types.ContentBlock) -> str | Attachment:
     if isinstance(block, types.ImageContent | types.AudioContent):
         return _binary("An attachment", block.mime_type, block.data)
     if not isinstance(block, types.EmbeddedResource):
-        return f"Resource {block.name}: {block.uri}" + (
-            f" ({block.description})" if block.description else ""
-        )
+        about = f" ({block.description})" if block.description else ""
+        return f"Resource {block.name}: {block.uri}{about}"
     resource = block.resource
     if isinstance(resource, types.TextResourceContents):
         return resource.text
@@ -108,12 +103,10 @@ def _part(block: types.ContentBlock) -> str | Attachment:
 
 
 def _binary(what: str, kind: str, encoded: str) -> str | Attachment:
-    try:
+    with suppress(ValueError):
         data = base64.b64decode(encoded)
         if kind == "application/pdf" or kind.startswith(("image/", "audio/")):
             return Attachment(kind, data)
         if b"\0" not in data:
             return data.decode()  # Servers send CSV and JSON files as blobs too.
-    except ValueError:
-        pass
     return f"{what} ({kind}) is binary or damaged, and was left out."

@@ -101,7 +101,8 @@ class McpServer:
         for each in listed:
             if only is not None and each.name not in only:
                 continue
-            options = _effect(each, trust_hints) | {"approval": approvals.get(each.name, False)}
+            options: ToolOptions = _hinted(each) if trust_hints else {}
+            options["approval"] = approvals.get(each.name, False)
             try:
                 tools.append(self._tool(each, offered[each.name], options))
             except ToolDerivationError as error:
@@ -113,8 +114,7 @@ class McpServer:
         return tools
 
     def _tool(self, listed: types.Tool, name: str, options: ToolOptions) -> Tool[..., Any]:
-        hinted = _effect(listed, trusted=True)
-        caution = "" if hinted.get("read_only") or hinted.get("repeatable") else f"\n{_MAY_HAVE_ACTED}"
+        caution = "" if any(_hinted(listed).values()) else f"\n{_MAY_HAVE_ACTED}"
 
         async def call(_trimtab_context: Context, **arguments: Any) -> object:
             try:
@@ -163,10 +163,9 @@ def _root(error: BaseException) -> str:
     return _root(inner) if inner else type(error).__name__
 
 
-def _effect(listed: types.Tool, trusted: bool) -> ToolOptions:
-    hints = listed.annotations
-    if hints is None or not trusted:
-        return {}
+def _hinted(listed: types.Tool) -> ToolOptions:
+    """What the server says of a tool's effect."""
+    hints = listed.annotations or types.ToolAnnotations()
     return {"read_only": bool(hints.read_only_hint), "repeatable": bool(hints.idempotent_hint)}
 
 
