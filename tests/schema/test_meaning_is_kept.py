@@ -1,9 +1,12 @@
 """Hand-written schemas whose meaning a rewrite for a provider could lose."""
 
 import json
+from dataclasses import dataclass
+from typing import Annotated
 
 import pytest
 from jsonschema import Draft202012Validator as Reference
+from msgspec import Meta
 
 import trimtab as tt
 
@@ -46,3 +49,13 @@ def test_properties_beside_a_reference_do_not_shut_out_those_of_its_target():
     sent = plan("openai:gpt-5.4", answer=answer)
     assert [(each.field, each.sent) for each in sent.adjustments] == [("grammar", "json")]
     assert "named" in json.dumps(sent.body)
+
+
+def test_a_class_whose_schema_was_opened_by_hand_is_built_from_its_own_fields():
+    @dataclass
+    class Point:
+        x: int
+
+    def plot(point: Annotated[Point, Meta(extra_json_schema={"additionalProperties": True})]): ...
+
+    assert tt.derive(plot).decode('{"point": {"x": 1, "y": 2}}') == {"point": Point(1)}

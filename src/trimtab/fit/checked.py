@@ -59,8 +59,7 @@ def _check_names(data: Any, annotation: Any, path: str) -> None:
 def check_model_names(names: Collection[str], provider: str, model: str, where: str) -> None:
     """Raise if no name is this model's, and one is plainly meant to be.
 
-    No name is wrong by itself: `openai/gpt-oss-120b` is a whole model id at Groq. It shows only beside a
-    call.
+    That shows only beside a call, since a name like `openai/gpt-oss-120b` is a whole model id at Groq.
     """
     exact = f"{provider}:{model}"
     if exact in names or model in names:

@@ -50,10 +50,7 @@ class InvalidValue(TrimtabError, ValueError):
 
 
 def complaining(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Wraps the user's code.
-
-    What Pydantic takes for a complaint is for the model; any other error is a bug.
-    """
+    """Wraps user code. The errors that Pydantic takes for complaints are for the model; others are bugs."""
 
     def wrapped(value: Any) -> Any:
         try:

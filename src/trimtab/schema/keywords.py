@@ -73,7 +73,7 @@ def test_for(keyword: str, argument: Any) -> Test:
             raise Unsupported(f"'enum' must be a list, not {argument!r}")
         allowed = frozenset(map(identity, options))
         return lambda value: identity(value) in allowed
-    matches = regex(argument).search if keyword == "pattern" else format_test(argument)
+    matches = regex(argument).search if keyword == "pattern" else _format_test(argument)
     return lambda value: type(value) is not str or matches(value)
 
 
@@ -83,8 +83,9 @@ def _is_multiple(value: int | Decimal, step: int | Decimal) -> bool:
 
 
 def applies_to(keyword: str, json_type: str | None) -> bool:
-    if json_type is None or keyword in ("enum", "const"):
-        return True
+    """Whether a keyword constrains values of this type. None stands for any type."""
+    if keyword not in CONSTRAINTS or json_type is None or keyword in ("enum", "const"):
+        return keyword in CONSTRAINTS
     kinds = _BOUNDS[keyword][0] if keyword in _BOUNDS else (list,) if keyword == "uniqueItems" else (str,)
     return json_type in (JSON_TYPES[kind] for kind in kinds)
 
@@ -133,7 +134,7 @@ _PYTHON_PHRASES = {
 }
 
 
-def format_test(name: str) -> Callable[[str], bool]:
+def _format_test(name: str) -> Callable[[str], bool]:
     """Whether a string has one of `FORMATS`."""
     grammar = re.compile(FORMATS[name][1], re.ASCII)
 

@@ -146,10 +146,7 @@ def project(schema: JsonSchema, subset: SchemaSubset) -> Projection | str:
 
 
 def wrap(schema: JsonSchema) -> JsonSchema:
-    """Providers need a plain object at the root.
-
-    Any other schema becomes that of `{"answer": <its value>}`.
-    """
+    """Providers need a plain object at the root, so any other schema is put under the key `answer`."""
     if schema.get("type") == "object" and "anyOf" not in schema and "oneOf" not in schema:
         return schema
     top = ("$schema", "$id", "$defs", "definitions")
@@ -180,6 +177,8 @@ def unwrap(json_text: str) -> str:
 
 
 class _Place(Struct, frozen=True):
+    """Where in the schema the rewriter is."""
+
     path: str = ""
     depth: int = 0
     refs: dict[str, int] = {}
@@ -188,9 +187,8 @@ class _Place(Struct, frozen=True):
     """How many optional properties lie on the way here."""
 
     def inside(self, step: str, *, optional: bool = False) -> "_Place":
-        return _Place(
-            (self.path + step).removeprefix("."), self.depth + 1, self.refs, self.optionals + optional
-        )
+        path = (self.path + step).removeprefix(".")
+        return _Place(path, self.depth + 1, self.refs, self.optionals + optional)
 
     def __str__(self) -> str:
         return self.path or "the root"
@@ -254,7 +252,8 @@ class _Rewriter:
     def reference(self, node: Node, place: _Place, in_union: bool) -> Node:
         ref = node["$ref"]
         recursion = self.subset.recursion
-        if ref not in place.refs and not (recursion == "any" and place.depth and ref in self.recursive):
+        is_defined = recursion == "any" and place.depth and ref in self.recursive
+        if ref not in place.refs and not is_defined:  # Its target is written out in place.
             target = follow(self.root, ref)
             inner = msgspec.structs.replace(place, refs={**place.refs, ref: place.optionals})
             return self.node(_joined(target, without(node, "$ref")), inner, in_union=in_union)
@@ -274,25 +273,22 @@ class _Rewriter:
         if kind is None and self.subset.closed:
             raise Unsupported(f"{place} may be any JSON value")
         result: Node = {"type": kind} if kind else {}
-        words = []
-
-        def strip(keyword: str, demand: str | None) -> None:
-            self.stripped.append(f"{place}: {keyword}")
-            words.extend([f"Must {demand}."] if demand else [])
-
+        lost: dict[str, str | None] = {}
         enum = {"enum": choices(node)} if choices(node) and kind != "null" else {}
         for keyword, argument in (without(with_numeric_bounds(node), "const", "enum") | enum).items():
-            demand = (
-                phrase(keyword, argument) if keyword in CONSTRAINTS and applies_to(keyword, kind) else None
-            )
-            if demand and self.takes(keyword, argument, kind):
-                result[keyword] = argument
-            elif keyword == "propertyNames":
-                strip(keyword, f"have keys that match {dump(argument)}")
-            elif demand or keyword in _NEVER_SENT:
-                strip(keyword, demand)
+            if keyword in _NEVER_SENT:
+                lost[keyword] = (
+                    f"have keys that match {dump(argument)}" if keyword == "propertyNames" else None
+                )
+            elif applies_to(keyword, kind) and (demand := phrase(keyword, argument)):
+                if self.takes(keyword, argument, kind):
+                    result[keyword] = argument
+                else:
+                    lost[keyword] = demand
         if kind == "array" and self.subset.closed and (first := item_schemas(node)[0]):
-            strip("prefixItems", f"hold, in this order: {', '.join(map(_named, first))}")
+            lost["prefixItems"] = f"hold, in this order: {', '.join(map(_named, first))}"
+        self.stripped += [f"{place}: {keyword}" for keyword in lost]
+        words = [f"Must {demand}." for demand in lost.values() if demand]
         if isinstance(name := node.get("format"), str) and name not in FORMATS:
             words.append(f"Format: {name}.")
         self.counts["enum values"] += len(result.get("enum", ()))
@@ -306,11 +302,11 @@ class _Rewriter:
             return kind in self.subset.enum_types
         if keyword == "format":
             return argument in self.subset.formats
+        if keyword not in self.subset.keeps:
+            return False
         if keyword == "pattern":
-            return (
-                keyword in self.subset.keeps and is_regex(argument) and not re.search(_LOOKAROUND, argument)
-            )
-        return keyword in self.subset.keeps and type(argument) in NUMBERS
+            return is_regex(argument) and not re.search(_LOOKAROUND, argument)
+        return type(argument) in NUMBERS
 
     def array(self, node: Node, place: _Place) -> Node:
         first, rest = item_schemas(node)

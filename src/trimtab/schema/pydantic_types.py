@@ -75,9 +75,7 @@ def annotated(annotation: Resolved, limits: dict[str, Any]) -> Any:
 
 
 def pydantic_node(kind: Any, outline: Outline) -> Node:
-    """Pydantic's schema for a type, in the form that `shapes` gives any other, and with Pydantic as its
-    decoder.
-    """
+    """Pydantic's schema for a type, in the form that `shapes` gives others, with Pydantic as its decoder."""
     known = set(outline.defs)
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(kind)

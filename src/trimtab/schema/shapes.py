@@ -97,6 +97,7 @@ class Shaper(Outline):
         """The meaning of each type that contains itself, and its name in `defs`."""
 
     def root(self, annotation: Resolved) -> Node:
+        """The whole schema of a type. Raises `Unsupported`."""
         node = self.shape(annotation)
         node = node | ({"$defs": self.defs} if self.defs else {}) | ({Hook.LAX: True} if self._lax else {})
         while self.unions:
@@ -104,6 +105,7 @@ class Shaper(Outline):
         return node
 
     def shape(self, annotation: Resolved, outer_limits: dict[str, Any] | None = None) -> Node:
+        """`outer_limits` are those written on a union, which hold for each of its members."""
         self.count()
         if len(self._open) > MAX_NESTING:
             raise Unsupported(f"it is nested more than {MAX_NESTING} levels deep")
@@ -234,7 +236,7 @@ class Shaper(Outline):
             try:
                 node = self.shape(member.annotation)
             except Unsupported as error:
-                if error.args[0].startswith(("in ", TOO_LARGE)):
+                if error.args[0].startswith(("in ", TOO_LARGE)):  # Only the innermost field is named.
                     raise
                 raise Unsupported(f"in {cls.__name__}.{member.name}, {error}") from error
             properties[member.key] = as_property(member, node, prose.parameters.get(member.name))
@@ -261,14 +263,16 @@ def object_node(members: list[Member], properties: dict[str, Node], build: abc.C
     names = {member.key: member.name for member in members}
     if len(names) < len(members):
         raise Unsupported("two of its members have the same name in JSON")
+    unchanged = {key for key, name in names.items() if key == name}
 
-    def renaming(values: dict[str, Any]) -> Any:
-        return build({names[key]: values[key] for key in values if key in names})
+    def by_name(values: dict[str, Any]) -> Any:
+        if not unchanged.issuperset(values):
+            values = {names[key]: values[key] for key in values if key in names}
+        return build(values)
 
     required = [member.key for member in members if member.required]
     node: Node = {"type": "object", "properties": properties, "required": required}
-    node["additionalProperties"] = False
-    node[Hook.BUILD] = build if list(properties) == list(names.values()) else renaming
+    node |= {"additionalProperties": False, Hook.BUILD: by_name}
     return node if required else without(node, "required")
 
 

@@ -43,10 +43,9 @@ _outcomes: ContextVar[dict[tuple[int, int], tuple[Any, InvalidValue | None]]] = 
 
 
 def compile_schema(schema: Any, *, root: Node | None = None, builds: bool = True) -> Check:
-    """Raises `Unsupported` for a schema that cannot be checked.
+    """Raises `Unsupported` for a schema that cannot be checked. Without `builds`, no hook is run.
 
-    `root` is where references start, if `schema` is a part of a larger one. Without `builds`, hooks are not
-    run.
+    `root` is where references start, if `schema` is a part of a larger one.
     """
     compiler = _Compiler(root or schema, builds)
     try:
@@ -67,10 +66,7 @@ def compile_schema(schema: Any, *, root: Node | None = None, builds: bool = True
 
 
 def fitting(root: Node) -> Callable[[Any, Any], bool]:
-    """A test of a value against any part of `root`.
-
-    It runs no code of the user's, nor Pydantic's patterns.
-    """
+    """A test of a value against any part of `root`. It runs neither user code nor Pydantic's patterns."""
     known: dict[int, tuple[Any, Check]] = {}
 
     def fits(node: Any, value: Any) -> bool:
@@ -122,7 +118,7 @@ class _Compiler:
             kinds.add(int)
         rules = self.constraints(node) + self.conditions(node)
         build = node.get(Hook.BUILD) if self.builds else None
-        # A reader checks the value's parts. A typed node has one at most, which also builds them.
+        # A reader checks the value's parts and returns them built. Only a hand-written node has several.
         readers = self.readers(node)
         may_hold_decimals = not kinds.isdisjoint((Decimal, list, dict))
         read = readers.pop() if readers else plain if may_hold_decimals and not build else None
@@ -169,16 +165,14 @@ class _Compiler:
             banned = self.compile(node["not"])
             rules.append(_rule(lambda value: not _passes(banned, value), "not match the schema under 'not'"))
         if "if" in node:
-            test, then, otherwise = (self.compile(node.get(key, True)) for key in ("if", "then", "else"))
-            rules.append(lambda value: then(value) if _passes(test, value) else otherwise(value))
+            test, yes, no = (self.compile(node.get(key, True)) for key in ("if", "then", "else"))
+            rules.append(lambda value: yes(value) if _passes(test, value) else no(value))
         if "contains" in node:
             rules.append(self.contains(node))
         for keyword in _DEPENDENT:
             for name, needs in node.get(keyword, {}).items():
-                consequence = {"required": needs} if isinstance(needs, list) else needs
-                rules.append(
-                    self.compile({"if": {"type": "object", "required": [name]}, "then": consequence})
-                )
+                then = {"required": needs} if isinstance(needs, list) else needs
+                rules.append(self.compile({"if": {"type": "object", "required": [name]}, "then": then}))
         return rules
 
     def contains(self, node: Node) -> Check:
@@ -242,7 +236,7 @@ class _Compiler:
                 raise unknown_name(fields)
             return [check(item) for check in checks or [read_extra]][-1]
 
-        direct = {} if patterns else fields
+        direct = {} if patterns else fields  # A listed name must also pass the patterns that match it.
 
         def read(value: Any) -> Any:
             if type(value) is not dict:
@@ -291,8 +285,7 @@ class _Compiler:
         # Only members that could take the value's JSON type are tried, so only they complain.
         by_type = {kind: [pair for pair in pairs if _could_take(pair[0], kind)] for kind in JSON_TYPES}
         # Pydantic coerces values and ignores unknown keys, so it could take what was meant for another
-        # member.
-        # So members whose schemas fit go first, and Pydantic's get any value that no other could take.
+        # member. Those whose schemas fit therefore go first, and Pydantic's get what no other could take.
         fits = self.fits
         lax = [pair for pair in pairs if fits and Hook.DECODE in pair[0]]
         objects = [member.get("properties", {}) for member in members if isinstance(member, dict)]
