@@ -1,6 +1,4 @@
-"""The settings that are simply lowered or left out: sampling, stop texts, the service tier and the cache
-mark.
-"""
+"""The settings that are only lowered or left out: sampling, stops, the service tier and the cache mark."""
 
 from trimtab.core.quirks import SAMPLING
 from trimtab.fit.draft import Draft

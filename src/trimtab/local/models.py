@@ -28,7 +28,7 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.I)
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix[^/]*\.dat|(^|[/.])imatrix\.gguf$", re.I)
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     """A hub repository or a folder."""
 
     name: str
@@ -62,7 +62,7 @@ def _find(model: str, cache: Path) -> Path:
     if name and path.is_dir():
         files = sorted(file for file in path.iterdir() if file.is_file())
         stamp = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        source = _Source(name, [file.name for file in files], path.joinpath)
+        source = Source(name, [file.name for file in files], path.joinpath)
         return _obtain(source, wanted, _entry(cache, path.name, stamp))
     if name.lower().endswith(".gguf") or not _REPOSITORY.fullmatch(name):
         raise UnknownModelError(
@@ -88,7 +88,7 @@ def _entry(cache: Path, name: str, identity: object) -> Path:
     return cache / f"{re.sub(r'[^A-Za-z0-9.]+', '-', name)[:80]}-{digest}.gguf"
 
 
-def _obtain(source: _Source, wanted: str | None, converted: Path) -> Path:
+def _obtain(source: Source, wanted: str | None, converted: Path) -> Path:
     if models := gguf_models(source.files):
         return [source.fetch(file) for file in choose(source.name, models, wanted)][0]
     if wanted:
@@ -133,7 +133,7 @@ def _undecided(source: str, problem: str, names: list[str]) -> ConfigurationErro
     )
 
 
-def _convert(source: _Source, target: Path) -> None:
+def _convert(source: Source, target: Path) -> None:
     """The file appears whole or not at all. The system frees the lock of a process that is killed."""
     from filelock import FileLock
 
@@ -166,7 +166,7 @@ def _checked(path: Path) -> Path:
     raise ConfigurationError(f"{path} is not a GGUF file. Name a GGUF file, or delete a damaged download.")
 
 
-def _repository(name: str) -> _Source:
+def _repository(name: str) -> Source:
     import huggingface_hub as hub
 
     info = _ask_hub(name, lambda: hub.model_info(name, timeout=30))
@@ -175,7 +175,7 @@ def _repository(name: str) -> _Source:
         # One revision for every file. The hub's client shows progress, resumes, and locks its own cache.
         return Path(_ask_hub(name, lambda: hub.hf_hub_download(name, file, revision=info.sha)))
 
-    return _Source(name, [file.rfilename for file in info.siblings or ()], fetch)
+    return Source(name, [file.rfilename for file in info.siblings or ()], fetch)
 
 
 def _ask_hub(name: str, ask: Callable[[], T]) -> T:

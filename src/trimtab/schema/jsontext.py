@@ -95,7 +95,7 @@ _decoder = msgspec.json.Decoder(float_hook=read_number)
 _encoder = msgspec.json.Encoder(decimal_format="number")
 
 
-def parse(text: str) -> Any:
+def parse(text: str | bytes) -> Any:
     """JSON values, with a `Decimal` for each number that has a fraction or an exponent."""
     if len(text) > _MAX_LENGTH:
         raise InvalidValue(f"the JSON is too long; the limit is {_MAX_LENGTH} characters")
@@ -105,7 +105,7 @@ def parse(text: str) -> Any:
         raise InvalidValue(TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidValue(f"not valid JSON ({error})") from None
-    if text.count("[") + text.count("{") > MAX_DEPTH:
+    if isinstance(text, bytes) or text.count("[") + text.count("{") > MAX_DEPTH:
         _require_shallow(value)
     return value
 

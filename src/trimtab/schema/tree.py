@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
-from urllib.parse import unquote
 
 from trimtab.core.request import JsonSchema
 
@@ -145,6 +144,8 @@ def follow(root: Node, ref: str) -> Any:
         raise Unsupported(
             f"the reference {ref!r} does not start with '#/', so is not a path inside the schema"
         )
+    from urllib.parse import unquote  # It is slow to import, and most schemas have no reference.
+
     target: Any = root
     try:
         for step in unquote(ref).split("/")[1:]:

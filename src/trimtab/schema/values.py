@@ -43,7 +43,7 @@ class TypeCodec:
                 "Change the type, or pass a JSON Schema as a dict in its place."
             ) from error
 
-    def decode(self, json_text: str) -> Any:
+    def decode(self, json_text: str | bytes) -> Any:
         """Raises `InvalidValue`."""
         return self._reader.read(parse(json_text))[0]
 
