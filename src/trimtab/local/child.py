@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import threading
+import time
 
 
 def end_with_parent() -> None:
@@ -48,5 +49,6 @@ if __name__ == "__main__":
     try:
         main()
     except Exception as error:
+        time.sleep(0.2)  # llama.cpp logs the cause from a thread of its own, which cannot be flushed.
         print(error, file=sys.stderr, flush=True)
     os._exit(1)
