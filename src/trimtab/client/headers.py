@@ -1,10 +1,10 @@
 """The checks on `headers=`. A value may be a secret, so no error and no traceback shows one."""
 
+import re
 from collections.abc import Mapping
 
 from trimtab.core.errors import ConfigurationError
-from trimtab.core.request import HiddenHeaders
-from trimtab.transport.rules import HEADER_NAME
+from trimtab.core.request import HEADER_NAME, HiddenHeaders
 
 _LONGEST_NAME = 256
 _LONGEST_VALUE = 16_384
@@ -34,7 +34,11 @@ def _copied(given: object) -> HiddenHeaders | str:
         return f"headers must be a dict of names and values, not a {type(given).__name__}."
     headers: dict[str, str] = {}
     for position, (written, value) in enumerate(given.items(), 1):
-        if not (isinstance(written, str) and HEADER_NAME.fullmatch(written)) or len(written) > _LONGEST_NAME:
+        if (
+            not isinstance(written, str)
+            or len(written) > _LONGEST_NAME
+            or not re.fullmatch(HEADER_NAME, written)
+        ):
             return f"Name {position} in headers is not valid. Use letters, digits and -, with no colon."
         name = written.lower()
         if name in _KEYS:

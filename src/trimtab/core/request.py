@@ -12,6 +12,8 @@ Grammar = Literal["schema", "json", "none"]
 ServiceTier = Literal["auto", "default", "flex", "priority"]
 ProviderToolName = Literal["web_search", "code_execution"]
 JsonSchema = dict[str, Any]
+HEADER_NAME = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
+"""A pattern for the names that HTTP allows."""
 
 
 class FunctionTool(Struct, frozen=True):

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from trimtab.core.hosts import is_loopback
 from trimtab.core.model_errors import Delivery, ModelError
+from trimtab.core.request import HEADER_NAME
 
 MAX_REPLY_BYTES = 256 * 2**20
 """After decompression. A stream of 128k tokens is about 40 MB with its framing."""
@@ -17,7 +18,6 @@ USER_AGENT = "trimtab"
 _URL = re.compile(
     r"(https?)://(?:[^/?#@\\\x00- ]*@)?(\[[0-9a-f:.]+\]|[\w.-]+)(:[0-9]{1,5})?(?:[/?][^\x00- \x7f]*)?", re.I
 )
-HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 
 
 class Origin(Struct, frozen=True):
@@ -42,7 +42,7 @@ def origin_of(url: str) -> Origin:
 def check_headers(headers: tuple[tuple[str, str], ...]) -> None:
     """Refuse what could end a header and start another. No value is shown, since any may be a key."""
     for name, value in headers:
-        if not HEADER_NAME.fullmatch(name):
+        if not re.fullmatch(HEADER_NAME, name):
             raise ModelError(
                 "A request header has a name that HTTP does not allow. Use letters, digits and hyphens.",
                 kind="invalid_request",
