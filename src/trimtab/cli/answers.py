@@ -12,7 +12,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
-from functools import lru_cache, partial
+from functools import cache, partial
 from itertools import islice, repeat
 from typing import Any, NamedTuple
 
@@ -48,6 +48,9 @@ class _Try(NamedTuple):
     outcome: str | None
 
 
+_Tries = tuple[_Try, ...]
+
+
 def _digest(data: bytes, length: int) -> str:
     return hashlib.sha256(data).hexdigest()[:length]
 
@@ -74,10 +77,23 @@ def job_id(client: Client, models: Sequence[str], given: options.Options) -> str
     return "map-" + _digest(msgspec.json.encode(question), 12)
 
 
-@lru_cache
-def _answered_in(tries: tuple[_Try, ...]) -> int | None:
+# Most prompts have the same history, so these are worked out once, and the prompts share one tuple.
+@cache
+def _adding(tries: _Tries, round: int, number: int, outcome: str | None) -> _Tries:
+    return tuple(sorted((*tries, _Try(round, number, outcome)), key=lambda each: each[:2]))
+
+
+@cache
+def _answered_in(tries: _Tries) -> int | None:
     """The latest round that has an answer."""
     return max((each.round for each in tries if each.outcome == "completed"), default=None)
+
+
+@cache
+def _last_of(tries: _Tries, fresh: int | None, newest: int) -> _Try:
+    """The latest try in the round that is to answer a prompt."""
+    round = next(each for each in (fresh, _answered_in(tries), newest) if each is not None)
+    return next((each for each in reversed(tries) if each.round == round), _Try(round, 0, None))
 
 
 class MapJob:
@@ -95,11 +111,8 @@ class MapJob:
         self._batch, self._labels = given["batch"], given["labels"]
         self.cap = self._map.cap
         self.read_together = 1 if given["attach"] else 50
-        """How many runs to ask `runs` for at once.
-
-        A log holds its prompt's attachments, which can be large.
-        """
-        self._tries: dict[str, tuple[_Try, ...]] = {key: () for key in keys if key}
+        """How many keys to give `runs` at once. A log holds its attachments, which can be large."""
+        self._tries: dict[str, _Tries] = {key: () for key in keys if key}
         self._look()
         is_under_way = self.half_renewed or any(id.endswith(f".{self._newest}") for id in self.in_batches)
         self._fresh = self._newest + (not is_under_way) if given["fresh"] else None
@@ -137,10 +150,7 @@ class MapJob:
         return estimator.result(done, in_batches)
 
     def ask(self, prompters: Iterable[Prompter], progress: bool | None) -> None:
-        """Ask for what is missing.
-
-        `runs` then has what was answered, also if an exception stopped the work.
-        """
+        """Ask for what is missing. `runs` then has the answers, also if an exception stopped the work."""
         spent, unpriced = sum(self._costs.values()), self._unpriced.total()
         start = MapProgress(len(self._tries), sum(map(self._is_answered, self._tries)))
         if start.done < start.total:
@@ -163,9 +173,9 @@ class MapJob:
 
     def _lots(self, left: Iterator[tuple[str, Prompter]]) -> Iterator[Items]:
         # What is in a batch is paid for, so it is fetched even past the cap.
-        while (self.in_batches or not (self.cap and self.cap.is_reached)) and (
-            lot := dict(islice(left, _LOT))
-        ):
+        while self.in_batches or not (self.cap and self.cap.is_reached):
+            if not (lot := dict(islice(left, _LOT))):
+                return
             keys = {self._run_id(key, self._next(key)): key for key in lot}
             yield Items(self._id, keys, partial(_unchanged, lot), self._labels)
 
@@ -179,21 +189,11 @@ class MapJob:
                 wanted = next(firsts, None)
 
     def _run_id(self, key: str, at: _Try) -> str:
-        return (
-            f"{self._id}/{key}"
-            + (f"~{at.number}" if at.number else "")
-            + (f".{at.round}" if at.round else "")
-        )
+        retried, renewed = f"~{at.number}" if at.number else "", f".{at.round}" if at.round else ""
+        return f"{self._id}/{key}{retried}{renewed}"
 
     def _last(self, key: str) -> _Try:
-        """The latest try in the round that is to answer this prompt."""
-        tries, round = self._tries[key], self._fresh
-        if round is None and (round := _answered_in(tries)) is None:
-            round = self._newest
-        for each in reversed(tries):
-            if each.round == round:
-                return each
-        return _Try(round, 0, None)
+        return _last_of(self._tries[key], self._fresh, self._newest)
 
     def _next(self, key: str) -> _Try:
         # `map` would take a refusal or an invalid answer as final. These runs have no effects to repeat.
@@ -201,7 +201,7 @@ class MapJob:
         return last if last.outcome in (None, "failed") else _Try(last.round, last.number + 1, None)
 
     def _is_answered(self, key: str) -> bool:
-        return bool(self._tries[key]) and self._last(key).outcome == "completed"
+        return self._last(key).outcome == "completed"
 
     def _look(self) -> None:
         """Read how the prompts' runs stand, and what each round has cost."""
@@ -209,18 +209,16 @@ class MapJob:
         self._unpriced: Counter[int] = Counter()
         self.in_batches: dict[str, Decimal | None] = {}
         """The runs that wait for a batch, and what each has cost so far."""
-        alike: dict[tuple[_Try, ...], tuple[_Try, ...]] = {}  # Most prompts can share one tuple.
         for key in self._tries:
             self._tries[key] = ()
         for info in stored_runs(self._agent.store.backend, "map", self._id):
-            name, _, round = info.id.partition("/")[2].partition(".")
+            name, _, suffix = info.id.partition("/")[2].partition(".")
             key, _, number = name.partition("~")
             if key in self._tries:
-                found = _Try(int(round or 0), int(number or 0), info.outcome)
-                tries = tuple(sorted((*self._tries[key], found), key=lambda each: each[:2]))
-                self._tries[key] = alike.setdefault(tries, tries)
-                self._costs[found.round] += info.cost or 0
-                self._unpriced[found.round] += info.cost is None
+                round = int(suffix or 0)
+                self._tries[key] = _adding(self._tries[key], round, int(number or 0), info.outcome)
+                self._costs[round] += info.cost or 0
+                self._unpriced[round] += info.cost is None
                 if is_in_batch(info):
                     self.in_batches[info.id] = info.cost
         self._newest = max(self._costs, default=0)

@@ -85,10 +85,7 @@ def show_next(
     resume: str | None = None,
     spec: str | None = None,
 ) -> None:
-    """What keeps the run from an answer, and the commands for it.
-
-    `spec` names its agent, if that is known.
-    """
+    """Say what keeps the run from an answer, and the commands for it. `spec` names its agent, if known."""
 
     def giving(verb: str, need: Need, call: Call, *values: str, flags: str = "") -> str:
         """A command that gives a result. That must pass through the `redact=` of an agent that has one."""
