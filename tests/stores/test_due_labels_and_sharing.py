@@ -73,6 +73,12 @@ def test_due_runs_have_no_driver_and_come_most_urgent_first(store):
     assert set(ids(store.due(["agent", "other"], 10, 9))) == {"driven", "theirs", "bulk"}
 
 
+def test_one_agents_backlog_does_not_hide_anothers_due_run(store):
+    store.submit([(new(str(n), agent="busy", due_at=1), [b"0"]) for n in range(20)])
+    store.submit([(new("urgent", agent="quiet", due_at=2), [b"0"])])
+    assert ids(store.due(["busy", "quiet"], 100, 3)) == ["0", "1", "2", "urgent"]
+
+
 def test_a_run_is_due_when_a_sub_agent_at_any_depth_is(store):
     store.submit([(new(id, id, parent), [b"0"]) for id, parent in [("a", None), ("b", "a"), ("c", "b")]])
     for id, due_at in ("a", None), ("b", None), ("c", 50):

@@ -85,6 +85,11 @@ class _Stored:
         )
 
 
+def _urgency(info: RunInfo) -> tuple[bool, float]:
+    """Sorts the longest overdue first, and maps' items that have not begun last."""
+    return info.due_at == 0, info.due_at or 0
+
+
 class MemoryStore(Store):
     """A `Store` in dictionaries, behind one lock."""
 
@@ -182,7 +187,7 @@ class MemoryStore(Store):
     def due(
         self, agents: Sequence[str], now: float, limit: int, *, submitted: bool = False
     ) -> Sequence[RunInfo]:
-        found: dict[str, RunInfo] = {}
+        found: dict[str, dict[str, RunInfo]] = {agent: {} for agent in agents}
         with self._lock:
             for entry in self._runs.values():
                 if entry.epoch or entry.summary.due_at is None or entry.summary.due_at > now:
@@ -192,9 +197,8 @@ class MemoryStore(Store):
                     root = self._runs[root.run.parent]
                 may_go_on = root is entry or root.summary.phase == "suspended" or entry.summary.outcome
                 if may_go_on and root.run.agent in agents and not root.epoch:
-                    found[root.run.id] = root.info()
-        by_urgency = sorted(found.values(), key=lambda info: (info.due_at == 0, info.due_at or 0))
-        return by_urgency[: limit * len(agents)]
+                    found[root.run.agent][root.run.id] = root.info()
+        return [info for each in found.values() for info in sorted(each.values(), key=_urgency)[:limit]]
 
     def put_drafts(self, drafts: Sequence[Piece]) -> None:
         for piece in drafts:
