@@ -170,6 +170,14 @@ def test_a_batch_that_is_gone_is_sent_again_only_on_a_persons_word(server, make)
     assert server.billed == ONCE + ONCE
 
 
+def test_a_map_that_leaves_a_lost_batch_says_so(server, make, caplog):
+    leave(make(), server)
+    assert not caplog.text
+    server.batches.clear()
+    assert {run.status for run in make().map(PROMPTS, id="m", batch=True)} == {"suspended"}
+    assert caplog.text.count("batch_1 may have been paid for") == 1
+
+
 def test_another_accounts_list_does_not_prove_that_a_batch_was_never_made(server, make):
     server.creates = ["lost"]
     leave(make(), server)

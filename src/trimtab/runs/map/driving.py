@@ -309,6 +309,8 @@ class Map:
 
     def _results(self, items: Items) -> Runs[Any]:
         runs = self._runs | {id: self._load(id) for id in self._batched}
+        if self.uncertain:
+            warn("Some items have no answer. %s", runs[self.uncertain].explain())
         if self.cap and (left := [*self._todo, *self._failed_before]):
             why = (
                 f"The map has spent ${self.cap.spent:.4f} of max_cost={self.cap.limit}. "
