@@ -48,6 +48,14 @@ else:
         fcntl.lockf(fd, kind | fcntl.LOCK_NB, 1, byte)
 
 
+def _try_lock(fd: int, byte: int, mode: Mode) -> bool:
+    """False if someone else holds the byte."""
+    with suppress(BlockingIOError, PermissionError):
+        set_lock(fd, byte, mode)
+        return True
+    return False
+
+
 def identity(file: str | int) -> tuple[int, int] | None:
     """What tells a file from another that later took its name. None if there is no file."""
     try:
@@ -77,9 +85,9 @@ class Locks:
         """Make a claim that nobody holds, and lock its byte."""
         with self._mutex:
             try:
-                while self.alive(claim := new_claim() % OFFSETS):
+                fd = self._open()
+                while (claim := new_claim() % OFFSETS) in self._held or not _try_lock(fd, claim, "exclusive"):
                     pass
-                set_lock(self._open(), claim, "exclusive")
             except OSError as error:
                 raise self._failure(error) from error
             self._held.add(claim)
@@ -99,20 +107,15 @@ class Locks:
                 if identity(self._path) is None:
                     return False
                 fd = self._open()
-            except OSError as error:
-                raise self._failure(error) from error
-            try:
-                set_lock(fd, claim, "shared")
-                return False
-            except (BlockingIOError, PermissionError):
-                return True
+                try:
+                    return not _try_lock(fd, claim, "shared")
+                finally:
+                    with suppress(OSError):
+                        set_lock(fd, claim, "none")
             except OSError as error:
                 if claim >= OFFSETS and error.errno == errno.EINVAL:
                     return False  # This system cannot reach the byte, so no process on it holds the lock.
                 raise self._failure(error) from error
-            finally:
-                with suppress(OSError):
-                    set_lock(fd, claim, "none")
 
     def close_if_idle(self) -> None:
         with self._mutex:
