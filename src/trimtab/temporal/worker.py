@@ -57,7 +57,7 @@ async def serve(
     running tools finish and their runs pass to other workers.
     """
     listed = list(served(agents, concurrency).values())
-    outboxes = _outboxes(listed)
+    outboxes = [_outbox(agent) for agent in listed]
     drivers = [Activity(agent, context) for agent in listed]
     store_ids = [await off_loop(outbox.store_id) for outbox in outboxes]
     client = client or await _connect()
@@ -91,18 +91,15 @@ async def serve(
             ) from error
 
 
-def _outboxes(agents: list[Agent[Any]]) -> list[Outbox]:
-    outboxes = []
-    for agent in agents:
-        store = agent.store.backend
-        if not isinstance(store, PostgresStore):
-            raise ConfigurationError(
-                f"Agent {agent.name!r} keeps its runs in {store.location}, but Temporal's workers need a "
-                "store that they can share. For one host, use trimtab.Worker. Or set TRIMTAB_STORE, or the "
-                "agent's store=, to a postgresql:// URL."
-            )
-        outboxes.append(store.outbox)
-    return outboxes
+def _outbox(agent: Agent[Any]) -> Outbox:
+    store = agent.store.backend
+    if not isinstance(store, PostgresStore):
+        raise ConfigurationError(
+            f"Agent {agent.name!r} keeps its runs in {store.location}, but Temporal's workers need a "
+            "store that they can share. For one host, use trimtab.Worker. Or set TRIMTAB_STORE, or the "
+            "agent's store=, to a postgresql:// URL."
+        )
+    return store.outbox
 
 
 async def _connect() -> Client:

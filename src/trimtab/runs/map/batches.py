@@ -121,7 +121,10 @@ class Courier:
         return {run: "uncertain" if run in rest else "ready" for run in runs if is_lost or run not in rest}
 
     def _outcome(self, label: str, runs: Mapping[str, log.Batched]) -> str:
-        """As in a `Search`. After `none`, the batch has been called off."""
+        """Whether the batch is `found`, was never made (`none`), is `unknown`, or it is `not_yet` clear.
+
+        A batch is called off before this says `none`, so its runs are then free to be asked again.
+        """
         known = max(runs.values(), key=lambda each: (each.id is not None, each.until is not None))
         if known.id is None:
             latest, is_off = self._lead_says(label, known.lead)
@@ -165,6 +168,7 @@ class Courier:
         return search.outcome, search.batch
 
     def _fetch(self, api: Batches, label: str, id: str, runs: Mapping[str, log.Batched]) -> str:
+        """Gather these runs' results if the batch has ended. It is `unknown` if the provider has lost it."""
         try:
             if api.poll(id) == "running":
                 self._running[label] = api, id
@@ -179,9 +183,9 @@ class Courier:
         return "found"
 
     def _api(self, label: str, runs: Iterable[str]) -> Batches | None:
-        """With the client and the set-up of one of its runs. None if that has just left the batch."""
+        """The provider's API for a batch, built from one of its runs. None if that run has just left it."""
         agent, state = self._agent, Journal.read(self._env.store, run := next(iter(runs))).state
-        if state.batch is None or state.batch.label != label or (setup := turns.own_setup(state)) is None:
+        if not _is_in(state, label) or (setup := turns.own_setup(state)) is None:
             return None
         if agent.is_dynamic:
             context = context_of(run, state.created.labels, self._env.context)
@@ -211,16 +215,11 @@ class Courier:
                 return []
             return [replace(old, at=time.time(), **news)]
 
-        state = self._amend(run, decide)
-        return bool(state and state.batch and state.batch.label == label)
+        return _is_in(self._amend(run, decide), label)
 
     def _free(self, label: str, run: str) -> None:
-        self._amend(
-            run,
-            lambda state: (
-                turns.dropped(None, None, time.time()) if state.batch and state.batch.label == label else []
-            ),
-        )
+        """Take a run out of a batch, so that its turn can be asked again."""
+        self._amend(run, lambda state: turns.dropped(None, None, time.time()) if _is_in(state, label) else [])
 
     def _amend(self, run: str, decide: Callable[[State], list[log.Event]]) -> State | None:
         with suppress(UnknownRunError):
@@ -228,8 +227,12 @@ class Courier:
         return None
 
     def _each(self, write: Callable[[str, str], object], label: str, runs: Iterable[str]) -> None:
-        """On several threads, whose writes share commits."""
+        """Call `write` for each run, on several threads so that the writes share commits."""
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(_WRITERS, "trimtab-map") as pool:
             list(pool.map(partial(write, label), runs))
+
+
+def _is_in(state: State | None, label: str) -> bool:
+    return state is not None and state.batch is not None and state.batch.label == label

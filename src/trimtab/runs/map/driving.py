@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
-from itertools import chain
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -98,14 +98,14 @@ class Map:
     def run(self, items: Items, progress: Progress) -> Runs[Any]:
         self._open_cap(items)
         with self.tally.showing(progress, MapProgress(len(items.keys))):
-            self._on_threads(chain(self._stages(items), self._rounds(keep=True)))
+            self._on_threads(self._stages([items]))
         return self._results(items)
 
     async def arun(self, items: Items, progress: Progress) -> Runs[Any]:
         import asyncio
 
         await off_loop(lambda: self._open_cap(items))
-        stages = chain(self._stages(items), self._rounds(keep=True))
+        stages = self._stages([items])
         with self.tally.showing(progress, MapProgress(len(items.keys))):
             try:
                 while (workers := await off_loop(lambda: next(stages, None))) is not None:
@@ -130,27 +130,21 @@ class Map:
             if lot and (len(lot) == CHUNK or size >= _LOT_BYTES or each is self._todo[-1]):
                 self._env.store.submit(lot)
                 lot, size = [], 0
-        return Runs(
-            items.keys, [self._runs.get(id) or self._load(id) for id in items.keys], self._agent.answer
-        )
+        runs = [self._runs.get(id) or self._load(id) for id in items.keys]
+        return Runs(items.keys, runs, self._agent.answer)
 
     def drive(self, lots: Iterable[Items]) -> None:
         """Take lots of items as far as they go, and keep none of their runs."""
-        stages = chain.from_iterable(self._stages(lot, keep=False) for lot in lots)
-        self._on_threads(chain(stages, self._rounds(keep=False)))
+        self._on_threads(self._stages(lots, keep=False))
 
     def _on_threads(self, stages: Iterator[int]) -> None:
+        def new_thread() -> threading.Thread:
+            work = partial(contextvars.copy_context().run, lambda: finish(self._work(Blocking)))
+            return threading.Thread(target=work, name="trimtab-map", daemon=True)
+
         try:
             for workers in stages:
-                threads = [
-                    threading.Thread(
-                        target=contextvars.copy_context().run,
-                        args=(lambda: finish(self._work(Blocking)),),
-                        name="trimtab-map",
-                        daemon=True,
-                    )
-                    for _ in range(workers)
-                ]
+                threads = [new_thread() for _ in range(workers)]
                 for thread in threads:
                     thread.start()
                 for thread in threads:
@@ -164,12 +158,28 @@ class Map:
             self._courier.abandon()
             raise
 
-    def _stages(self, items: Items, keep: bool = True) -> Iterator[int]:
-        """Take a lot as far as it goes with no wait for a batch. It yields how many workers to run."""
+    def _stages(self, lots: Iterable[Items], keep: bool = True) -> Iterator[int]:
+        """The map's work, stage by stage. It yields how many workers to run, and goes on once they have.
+
+        It takes each lot as far as it goes, then waits for a batch to end, and goes round with what is left.
+        """
+        done_before = -1
+        while True:
+            for lot in lots:
+                if not keep:
+                    self._runs = {}
+                yield from self._advance(lot)
+            # With no batch to wait for, go round only if an item has ended, and so left room under the cap.
+            if not self._later or not (self._waits if self._batched else self.tally.done != done_before):
+                return
+            done_before = self.tally.done
+            self._courier.wait(set(self._batched.values()), self._stop.wait)
+            lots, self._later = () if self._stop.is_set() else self._later, []
+
+    def _advance(self, items: Items) -> Iterator[int]:
+        """Take a lot as far as it goes with no wait for a batch."""
         if self._gathering.is_on:
             check_batchable(self._agent, self._env)
-        if not keep:
-            self._runs = {}
         for label, waiting in self._plan(items).items():
             found = self._courier.look(label, {id: place for id, (place, _) in waiting.items()})
             for id, (_, item) in waiting.items():
@@ -187,6 +197,7 @@ class Map:
             self._later.append(items.only(left))
 
     def _work_off(self) -> Iterator[int]:
+        """Drive the items that can go on, and send each batch as it fills."""
         while True:
             yield min(self._concurrency, len(self._ready) + len(self._todo) + len(self._failed_before))
             if self._error is not None:
@@ -194,17 +205,6 @@ class Map:
             if not self._gathering.full:
                 return
             self._courier.send(True, self._waits)
-
-    def _rounds(self, keep: bool) -> Iterator[int]:
-        """Wait for batches, and go on with what is left each time that one has ended."""
-        before = -1
-        # With no batch to wait for, go round again only if an item has ended, and so left room under the cap.
-        while self._later and (self._waits if self._batched else self.tally.done != before):
-            before = self.tally.done
-            self._courier.wait(set(self._batched.values()), self._stop.wait)
-            lots, self._later = self._later, []
-            for lot in () if self._stop.is_set() else lots:
-                yield from self._stages(lot, keep)
 
     def _open_cap(self, items: Items) -> None:
         if self.cap is not None:
@@ -250,6 +250,7 @@ class Map:
         return queue.pop() if far else queue.popleft()
 
     async def _work(self, waiter: Callable[[], Waiter]) -> None:
+        """One worker: drive item after item, until none is left for it."""
         item = None
         try:
             while not self._stop.is_set():
@@ -279,6 +280,7 @@ class Map:
             return await waiter.call(store, lambda: Snapshot.load(store, id))
 
     def _stopped(self, item: _Left, left: Snapshot) -> None:
+        """Account for an item whose driver has left: it is either done, or waits for a batch."""
         place = None if left.state.end else left.state.batch
         with self._lock:
             if self.cap:
@@ -300,9 +302,8 @@ class Map:
         with self._lock:
             self._runs[run.id] = run
             self._batched.pop(run.id, None)
-            if error := self._streak.add(
-                run, failed_before=stored == "failed", is_last=not (self._todo or self._ready)
-            ):
+            is_last = not (self._todo or self._ready)
+            if error := self._streak.add(run, failed_before=stored == "failed", is_last=is_last):
                 error.add_note("This would hit every item, so the map stopped. Run it again to do the rest.")
                 self._fail(error)
             self.tally.add(run)

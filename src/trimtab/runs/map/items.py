@@ -129,10 +129,8 @@ class _Question:
         if config is None:
             return True
         if self._setup is None:
-            targets, system = (
-                agent.targets(self._client, agent.models),
-                checked_system(agent.settings.get("system")),
-            )
+            targets = agent.targets(self._client, agent.models)
+            system = checked_system(agent.settings.get("system"))
             tools = tuple(tool.derivation.tool for tool in agent.tools.values())
             self._setup = Setup(tuple(targets), system, tools, agent.answer.schema if agent.answer else None)
         if turns.deserves_another_go(run.state, self._setup.targets, agent.answer_attempts):

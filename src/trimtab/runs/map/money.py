@@ -60,9 +60,8 @@ def _tokens(text: str) -> int:
 
 def _prepared(agent: Definition, env: Env) -> ModelCall:
     if agent.is_dynamic:
-        agent = finish(
-            agent.bound(context_of("", env.labels, env.context), None, partial(awaited, Blocking()))
-        )
+        context = context_of("", env.labels, env.context)
+        agent = finish(agent.bound(context, None, partial(awaited, Blocking())))
     return finish(agent.prepare(env.client_for(agent), agent.models, False, need_key=False))
 
 
@@ -141,13 +140,13 @@ class Estimator:
         else:
             scale, reply = 1.0, self._prices.reply_tokens(_USUAL_REPLY)
             notes = ["A token is about 4 characters of English."]
-            notes += [f"An image, a PDF's page or another file is {_FILE_TOKENS:,} tokens."] * self._has_files
-            notes += [
-                "An item takes one turn. Each round of tools would cost as much again."
-            ] * self._has_tools
-            notes += [
+            if self._has_files:
+                notes.append(f"An image, a PDF's page or another file is {_FILE_TOKENS:,} tokens.")
+            if self._has_tools:
+                notes.append("An item takes one turn. Each round of tools would cost as much again.")
+            notes.append(
                 f"A reply is {reply:,} tokens, with any reasoning. Map a few items first to measure that."
-            ]
+            )
         if _cost(target, 1, 1) is None:
             notes.append(f"{target.name} has no known price.")
         else:
@@ -202,12 +201,15 @@ class Cap:
         earlier: Iterable[Decimal | None],
         in_batches: Mapping[str, Decimal | None],
     ) -> None:
-        """Refuse an agent whose spending cannot be counted, and count what `earlier` runs cost or may."""
+        """Refuse an agent whose spending cannot be counted, and start from the costs of `earlier` runs.
+
+        `in_batches` has the cost so far of each of them that waits for a batch.
+        """
         _check_priced(agent, env)
         self.prices = Prices(agent, env)
         unknown = self._at_most(self.prices.input_tokens(()))
         self.spent = sum((unknown if cost is None else cost for cost in earlier), FREE)
-        # A trial of a few could take a day, so a first batch holds the longest reply there can be instead.
+        # Trying a few items first could take a day in a batch. So each holds room for its longest reply.
         target = self.prices.target
         longest = target.intent.max_output_tokens or target.capabilities.max_output_tokens
         if self._batch and longest and not (agent.tools or agent.hooks.tools):
@@ -252,7 +254,7 @@ class Cap:
 
 
 def _check_priced(agent: Definition, env: Env) -> None:
-    """Every model that an item could reach: fallbacks and sub-agents too."""
+    """Refuse a model with no price that an item could reach, among fallbacks and sub-agents too."""
     for target in _prepared(agent, env).setup.targets:
         if _cost(target, 1, 1) is None:
             raise ConfigurationError(
