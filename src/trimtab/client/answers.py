@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 STALL_LENGTH = 1000
 _FENCE = "```"
 _MOST_RIVALS = 1000
+"""How many other pieces of a reply are tried as its answer, which bounds the time that a reply can take."""
 # A snapshot costs as much as the text so far. Waiting for the text to grow by a fixed share keeps the sum
 # linear, and a short answer still gets one for each delta.
 _GROWTH_SHARE = 64

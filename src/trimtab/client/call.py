@@ -91,7 +91,7 @@ class Binding(Struct, frozen=True, eq=False):
     deadlines: Deadlines
     """The default ones."""
     origin: Origin
-    """That of the model's own replies, if they hold no provider data."""
+    """What the model's own replies have as their origin, when they hold no provider data."""
 
     def body(self, given: Sequence[Message], last: Body | None) -> Body:
         """Fit and encode these messages. If they only add a turn to `last`, only that turn is worked on."""
@@ -114,7 +114,7 @@ class ModelCall(Struct, frozen=True, eq=False):
     options: ClientOptions
     setup: Setup
     routes: tuple[tuple[ProviderLM, Resolution], ...]
-    """The way to each target."""
+    """For each target, what sends to it and how its name was resolved."""
     answer: TypeCodec | None
     # Fitting is the costly half, so it is cached apart from a system prompt that may change on each call.
     _fits: dict[Hashable, Fitted]

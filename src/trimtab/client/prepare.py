@@ -40,7 +40,7 @@ _NO_KEY = (TypeError, ValueError, OverflowError, RecursionError)
 """Raised for a value that cannot be part of a key. Such a value still works, uncached."""
 _NOT_LOOKED_UP = ModelCapabilities()
 
-# Bytes are a copy, so a later change to a list or dict cannot reach them, and they tell 1 from 1.0 and True.
+# Lists and dicts go into a key as bytes. No later change reaches those, and they tell 1 from 1.0 and True.
 _fingerprint = msgspec.msgpack.Encoder().encode
 
 
@@ -69,9 +69,10 @@ class Preparer:
         need_key: bool = True,
         for_run: bool = False,
     ) -> ModelCall:
-        """It suspends only if `awaits`, and then only to read a model's metadata.
+        """The call for these arguments, from the cache if they were seen before.
 
-        It changes `settings`, which must have been through `hide_headers`.
+        It suspends only if `awaits`, and then only to read a model's metadata. It changes `settings`, which
+        must have been through `hide_headers`.
         """
         system = timeout = headers = None
         tools: Sequence[Any] = ()

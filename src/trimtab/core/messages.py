@@ -220,7 +220,7 @@ def as_messages(prompt: Prompt) -> Sequence[Message]:
 
 
 def are_plain(messages: Sequence[Message], own: Origin) -> bool:
-    """Whether each is one text, by no model or by the one with this origin. Any model takes such messages."""
+    """Whether each is one text, with no origin or the model's `own`. Such messages need no fitting."""
     for message in messages:
         parts, origin = message.parts, message.origin
         if len(parts) != 1 or type(parts[0]) is not Text or (origin is not None and origin != own):

@@ -56,7 +56,7 @@ _EVENTS = {pycurl.POLL_NONE: 0, pycurl.POLL_IN: _IN, pycurl.POLL_OUT: _OUT, pycu
 
 
 def _came_from_callback(error: BaseException | None) -> TypeGuard[BaseException]:
-    """As against an error that an interactive prompt reported while this thread was in libcurl."""
+    """Whether one of our callbacks raised it. An interactive prompt puts its errors in the same place."""
     trace = error and error.__traceback__
     return bool(trace and trace.tb_frame.f_back is sys._getframe(1))
 

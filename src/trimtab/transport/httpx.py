@@ -111,7 +111,7 @@ on_fork(after_in_child=_own_client.cache_clear)
 
 
 def _direct_if_loopback(client: AnyClient, origin: rules.Origin) -> AnyClient:
-    """httpx would send a loopback request, with its key, to the environment's proxy."""
+    """For a request to this machine, the client less its proxies, which would otherwise see the key."""
     if origin.loopback and client.trust_env and {"http", "https", "all"} & set(urllib.request.getproxies()):
         client = copy.copy(client)
         client._mounts = {}  # It has no public way to skip them for one request.
@@ -184,7 +184,7 @@ class Exchange:
         return rules.timed_out(self.origin, seconds, "not_sent" if self._connecting else "maybe_sent")
 
     def explain(self, error: Exception) -> ModelError:
-        """Raise this outside the handler: httpx's errors hold the request, and so the key."""
+        """httpx's error as ours. Raise it outside the handler, as theirs holds the request with the key."""
         origin, name = self.origin, type(error).__name__
         unsent = self._connecting or isinstance(
             error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout

@@ -93,7 +93,7 @@ def out_of_descriptors(origin: Origin, limit: int) -> ModelError:
 
 
 def proxy_failed(origin: Origin, status: int = 0) -> ModelError:
-    """The libraries' own words for this quote the proxy's URL, with its password."""
+    """The proxy could not be used. The libraries' own words are left out, as they quote its password."""
     what = f"answered {status} when asked for" if status else "could not be used to reach"
     return ModelError(
         f"The proxy {what} {origin.name}. Check HTTPS_PROXY, http_proxy and ALL_PROXY, "
