@@ -45,7 +45,6 @@ def refund(order: str) -> str:
 
 payer = tt.Agent("groq:mock", name="payer", tools=[refund])
 desk: tt.Agent[str] = tt.Agent("groq:mock", name="desk", tools=[payer])
-open("imported", "w").close()
 """
 
 
@@ -59,31 +58,22 @@ def shop(server):
 
     server.handler = handler
     Path("my shop.py").write_text(SHOP)
-    Path("broken.py").write_text("payer desk (")
 
 
 def resume_command(done):
     return shlex.split(re.search(r"trimtab (runs resume .*)", done.out + done.err)[1])
 
 
-def test_a_decision_names_the_agents_file_without_running_it(shop):
-    trimtab("run", "my shop.py:payer", "Refund", "--id", "7", code=3)
-    Path("imported").unlink()
-    assert resume_command(trimtab("runs", "show", "7"))[2:] == ["my shop.py:payer", "7"]
-    command = resume_command(trimtab("runs", "approve", "7", "c1"))
-    assert not Path("imported").exists() and trimtab(*command).out == "paid"
-
-
 def test_a_sub_agents_run_goes_on_through_its_parent(shop):
     trimtab("run", "my shop.py:desk", "Refund", "--id", "7", code=3)
     (child,) = trimtab("runs", "list", "--parent", "7", "--json").json()
     command = resume_command(trimtab("runs", "approve", child["id"], "c1"))
-    assert command[2:] == ["my shop.py:desk", "7"] and trimtab(*command).out == "paid"
+    assert command[2:] == ["MODULE:AGENT", "7"]
+    assert trimtab(*command[:2], "my shop.py:desk", "7").out == "paid"
 
 
-def test_if_two_files_could_be_meant_the_hint_gives_only_the_agents_name(shop):
+def test_the_hint_gives_the_agents_name(shop):
     trimtab("run", "my shop.py:payer", "Refund", "--id", "7", code=3)
-    Path("old.py").write_text(SHOP)
     done = trimtab("runs", "approve", "7", "c1")
     assert resume_command(done)[2] == "MODULE:AGENT" and "the agent 'payer'" in done.err
 

@@ -123,3 +123,8 @@ def test_the_fixture_isolates_the_store_and_blocks_providers(pytester, tmp_path)
     result.assert_outcomes(passed=2, failed=1)
     result.stdout.fnmatch_lines(["*tried to reach api.openai.com*"])
     assert not real.exists()
+
+
+def test_a_call_by_name_does_not_drop_positional_arguments():
+    with pytest.raises(TypeError, match="give its arguments by name"):
+        call("refund", "A1")

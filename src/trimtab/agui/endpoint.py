@@ -142,7 +142,7 @@ class _Visit:
         decisions, dismissals = [], []
         for entry in self._asked.resume or ():
             call = waiting.pop(entry.interrupt_id, None)
-            is_theirs = call is not None and (self._caller.approves or call.choices is not None)
+            is_theirs = call is not None and (self._caller.approves or call.call.choices is not None)
             if entry.status == "cancelled":
                 # A client must cancel what it cannot answer before it may go on, so that is never an error.
                 dismissals += [call.decision(entry, self._caller.name)] if call and is_theirs else []

@@ -11,7 +11,6 @@ from ag_ui import core as ag
 from msgspec import Struct
 
 from trimtab.core.errors import ToolError
-from trimtab.runs.machine.calls import view
 from trimtab.runs.machine.policy import Call
 from trimtab.runs.run import Run
 from trimtab.schema.jsontext import InvalidValue, dump
@@ -41,8 +40,6 @@ class OpenCall(Struct):
 
     run: Run[Any]
     call: Call
-    choices: tuple[str, ...] | None
-    """None unless it is a question."""
 
     @property
     def id(self) -> str:
@@ -54,11 +51,11 @@ class OpenCall(Struct):
         """It has no `responseSchema` for someone who may not answer it."""
         call = self.call
         schema: dict[str, Any] | None
-        if self.choices is None:
+        if call.choices is None:
             reason, message, schema = "tool_call", call.reason, _VERDICT_SCHEMA if approves else None
         else:
             reason, message = "input_required", call.arguments.get("question")
-            schema = {"type": "string", "enum": list(self.choices)} if self.choices else {"type": "string"}
+            schema = {"type": "string", "enum": list(call.choices)} if call.choices else {"type": "string"}
         return ag.Interrupt(
             id=self.id,
             reason=reason,
@@ -73,10 +70,10 @@ class OpenCall(Struct):
         """A function that records this answer. Raises `InvalidValue` if it has the wrong shape."""
         run, call = self.run, self.call
         if entry.status == "cancelled":
-            if self.choices is None:
+            if call.choices is None:
                 return partial(run.reject, call.id, by=by)
             return partial(run.provide, call.id, ToolError("The user gave no answer."), by)
-        if self.choices is not None:
+        if call.choices is not None:
             return partial(run.provide, call.id, entry.payload, by)
         try:
             verdict = msgspec.convert(entry.payload, _Verdict)
@@ -93,8 +90,5 @@ class OpenCall(Struct):
 
 def open_calls(run: Run[Any]) -> list[OpenCall]:
     """All that a person can answer, with what the run's sub-agents ask."""
-    return [OpenCall(run, call, None) for call in run.pending] + [
-        OpenCall(run, view(call, prefix), call.choices)
-        for prefix, _, call in run._seen.calls("deferred")
-        if call.choices is not None
-    ]
+    questions = [call for call in run.deferred if call.choices is not None]
+    return [OpenCall(run, call) for call in run.pending + questions]

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 import importlib
 import inspect
 import os
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
-from warnings import catch_warnings
 
 from trimtab.cli.errors import message
 from trimtab.core.errors import ConfigurationError
@@ -74,23 +70,6 @@ def make_context(spec: str | None, *run_id: str) -> object:
         return make()
     except Exception as error:
         raise _failure(spec, error) from error
-
-
-def spec_of(agent: str) -> str | None:
-    """`file.py:variable`, if just one file in this folder makes an agent of this name. No code is run."""
-    found = []
-    for path in Path().glob("*.py"):
-        with suppress(OSError, SyntaxError, ValueError, RecursionError), catch_warnings(action="ignore"):
-            source = path.read_bytes() if path.is_file() else b""
-            for node in ast.parse(source).body if agent.encode() in source else ():
-                match node:
-                    case ast.Assign([ast.Name(name)], ast.Call() as call) | ast.AnnAssign(
-                        ast.Name(name), _, ast.Call() as call
-                    ):
-                        is_named = f"name={agent!r}" in map(ast.unparse, call.keywords)
-                        if is_named and ast.unparse(call.func).endswith("Agent"):
-                            found.append(f"{path}:{name}")
-    return found[0] if len(found) == 1 else None
 
 
 def _split(spec: str) -> tuple[str, str]:

@@ -105,10 +105,9 @@ def _remark(event: events.RunEvent) -> str | None:
 
 def _ask(run: Run[Any]) -> bool:
     """Record what the person says of each call. False if one is left for later."""
-    choices = standing.questions(run)
-    for call in [*run.pending, *[each for each in run.deferred if each.id in choices]]:
+    for call in run.pending + standing.questions(run):
         try:
-            if not (_answer(run, call, choices[call.id]) if call.id in choices else _approve(run, call)):
+            if not (_approve(run, call) if call.choices is None else _answer(run, call, call.choices)):
                 return False
         except StaleDecisionError as error:  # Someone else decided while the question stood.
             output.warn(message(error))

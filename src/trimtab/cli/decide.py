@@ -130,7 +130,7 @@ def provide(text: str | None, data: str | None, error: str | None, by: str | Non
             return run.provide(call, text if error is None else ToolError(error), by)
         value = standing.json_value(data, "--data")
         # Written out here, since a tool's `Decimal` would reach the model as a string.
-        is_whole = isinstance(value, str) or call in standing.questions(run)
+        is_whole = isinstance(value, str) or any(each.id == call for each in standing.questions(run))
         return run.provide(call, value if is_whole else dump(value), by)
 
     _decide("answer", "deferred", "Answered", given, give)

@@ -31,7 +31,7 @@ _EXTRAS = {
     "otel": "opentelemetry",
     "postgres": "psycopg",
     "temporal": "temporalio",
-    "ui": "starlette",
+    "ui": "jinja2",
 }
 
 
@@ -191,4 +191,4 @@ def _show_setup(setup: dict[str, Any]) -> None:
     output.line(f"Store    {setup['store']}")
     output.line(f"Extras   {', '.join(name for name, has in setup['extras'].items() if has) or 'none'}")
     if missing := ",".join(name for name, has in setup["extras"].items() if not has):
-        output.line(f"         For the others, run in your checkout: pip install '.[{missing}]'")
+        output.line(f"         For the others, run in a clone of Trimtab: pip install '.[{missing}]'")

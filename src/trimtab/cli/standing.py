@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from trimtab.cli import agents, output
+from trimtab.cli import output
 from trimtab.cli.errors import Exit, message
 from trimtab.core.errors import TrimtabError
 from trimtab.runs.definition import UNNAMED
@@ -47,10 +47,9 @@ def headline(run: Run[Any]) -> str:
     return f"Run {run.id} · {run.outcome or run.status} · {turns} · {spent}"
 
 
-def questions(run: Run[Any]) -> dict[str, tuple[str, ...]]:
-    """The choices of each deferred call that asks the user, by its id. With none, any answer will do."""
-    deferred = run._seen.calls("deferred")
-    return {prefix + call.id: call.choices for prefix, _, call in deferred if call.choices is not None}
+def questions(run: Run[Any]) -> list[Call]:
+    """The deferred calls that ask the user."""
+    return [call for call in run.deferred if call.choices is not None]
 
 
 def call_text(call: Call) -> str:
@@ -91,7 +90,7 @@ def show_next(
         """A command that gives a result. That must pass through the `redact=` of an agent that has one."""
         for prefix, owner, each in run._seen.calls(need):
             if prefix + each.id == call.id and owner.state.config and owner.state.config.redacts:
-                flags = f"{flags} --agent {shlex.quote(spec or _spec(_root(run, store)))}".lstrip()
+                flags = f"{flags} --agent {shlex.quote(spec or _ANY_AGENT)}".lstrip()
         return command(store, verb, run.id, call.id, *values, flags=flags)
 
     if run.error:
@@ -105,14 +104,13 @@ def show_next(
         show_call(call, "awaits approval", say)
         say(f"  {command(store, 'approve', run.id, call.id)}")
         say(f"  {command(store, 'reject', run.id, call.id, flags='--reason TEXT')}")
-    asked = questions(run)
     for call in run.deferred:
-        what = "waits for an answer" if call.id in asked else "waits for a value"
+        what = "waits for a value" if call.choices is None else "waits for an answer"
         if call.expires_at:
             what += time.strftime(" until %Y-%m-%d %H:%M:%S", time.localtime(call.expires_at))
         show_call(call, what, say)
         # The model's choices stay out of the command, since shells differ in how they quote.
-        say(f"  {giving('provide', 'deferred', call, 'ANSWER' if call.id in asked else 'VALUE')}")
+        say(f"  {giving('provide', 'deferred', call, 'VALUE' if call.choices is None else 'ANSWER')}")
     if run.outcome == "failed":
         say(f"Fix the cause, then: {resume or _how_to_resume(run, store, spec)}")
     elif run.status == "suspended" and run._state.batch:
@@ -123,27 +121,20 @@ def show_next(
         say(f"{when}: {resume or _how_to_resume(run, store, spec)}")
 
 
-def _root(run: Run[Any], store: RunStore) -> Run[Any]:
-    """A sub-agent's run is driven through its first ancestor."""
-    return store.load(lineage(store.backend, run.id)[-1]) if run._state.created.parent else run
-
-
-def _spec(run: Run[Any]) -> str:
-    """A log has its agent's name, but not where that is defined."""
-    return (run.agent != UNNAMED and agents.spec_of(run.agent)) or _ANY_AGENT
-
-
 def _how_to_resume(run: Run[Any], store: RunStore, spec: str | None) -> str:
-    run = _root(run, store)
-    if (spec := spec or _spec(run)) == _ANY_AGENT:
-        # These two commands make their agent themselves, so it is in no module.
-        if run.agent == "map" and run.id.startswith("map-"):
-            return "run its `trimtab map` command again."
-        if run.agent == "chat" and run.conversation:
-            return f"run its `trimtab chat` command again, with --id {shlex.quote(run.conversation)}"
-    line = command(store, "resume", spec, run.id)
+    if run._state.created.parent:  # A sub-agent's run is driven through its first ancestor.
+        run = store.load(lineage(store.backend, run.id)[-1])
+    if spec is not None:
+        return command(store, "resume", spec, run.id)
+    # These two commands make their agent themselves, so it is in no module.
+    if run.agent == "map" and run.id.startswith("map-"):
+        return "run its `trimtab map` command again."
+    if run.agent == "chat" and run.conversation:
+        return f"run its `trimtab chat` command again, with --id {shlex.quote(run.conversation)}"
+    # A log has its agent's name, but not where that is defined.
     whose = "the run's agent" if run.agent == UNNAMED else f"the agent {run.agent!r}"
-    return f"{line}\n{spec} is where {whose} is defined, as in shop.py:agent." if spec == _ANY_AGENT else line
+    line = command(store, "resume", _ANY_AGENT, run.id)
+    return f"{line}\n{_ANY_AGENT} is where {whose} is defined, as in shop.py:agent."
 
 
 def json_value(text: str, what: str) -> Any:

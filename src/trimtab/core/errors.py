@@ -105,7 +105,7 @@ class MissingExtraError(ConfigurationError, ImportError):
         """The error that says which extra `feature` needs, and how to install it."""
         return cls(
             f"{feature} needs Trimtab's {extra!r} extra, which is not installed. "
-            f"In your Trimtab checkout, run: pip install '.[{extra}]'"
+            f"Install Trimtab again with it. In a clone, that is: pip install '.[{extra}]'"
         )
 
 

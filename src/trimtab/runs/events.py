@@ -119,5 +119,7 @@ def announce(event: log.Event, calls: Mapping[str, CallState]) -> RunEvent | Non
         case log.Doubted():
             return ToolUncertain(view(calls[event.call]))
         case log.Parked() if calls[event.call].child is None:
-            return ToolDeferred(replace(view(calls[event.call]), expires_at=event.until))
+            return ToolDeferred(
+                replace(view(calls[event.call]), expires_at=event.until, choices=event.choices)
+            )
     return None

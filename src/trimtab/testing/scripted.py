@@ -41,6 +41,8 @@ def call(tool: Callable[..., Any] | Agent[Any] | str, /, *args: Any, **kwargs: A
     """A step that calls one of the agent's tools. Put several in a list to call them together."""
     if isinstance(tool, Agent):
         tool = tool.as_tool()
+    if isinstance(tool, str) and args:
+        raise TypeError(f"The script names {tool!r} by a string, so give its arguments by name.")
     if not isinstance(tool, str):
         try:
             bound = signature(tool).bind_partial(*args, **kwargs)

@@ -33,7 +33,9 @@ def view(call: CallState, prefix: str = "") -> Call:
         arguments = _plain(call.shown or call.arguments)
     except (ValueError, ArithmeticError, RecursionError):  # The model wrote no JSON object.
         arguments = {}
-    return Call(prefix + call.id, call.tool, arguments, call.reason, call.expires_at, call.attempts)
+    return Call(
+        prefix + call.id, call.tool, arguments, call.reason, call.expires_at, call.attempts, call.choices
+    )
 
 
 def _number(text: str) -> object:

@@ -21,6 +21,8 @@ class Call(Struct, frozen=True, repr_omit_defaults=True):
     expires_at: float | None = None
     """When its approval lapses, or it stops waiting for a value."""
     attempts: int = 0
+    choices: tuple[str, ...] | None = None
+    """Set while it is a question that waits for the user. Empty if any answer will do."""
 
 
 class Allow(Struct, frozen=True):
