@@ -15,6 +15,9 @@ JsonSchema = dict[str, Any]
 HEADER_NAME = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
 """A pattern for the names that HTTP allows."""
 
+TOOL_NAME = r"[a-zA-Z0-9_-]{1,64}"
+"""The names that every provider takes."""
+
 
 class FunctionTool(Struct, frozen=True):
     """A tool as the model sees it: a name, a description and the JSON Schema of its arguments."""

@@ -10,8 +10,9 @@ from trimtab.core.quirks import Quirks
 from trimtab.core.request import FunctionTool
 from trimtab.core.response import Adjustment
 from trimtab.fit.capabilities import Conflict, ModelCapabilities, Record
-from trimtab.fit.intent import OperationIntent, merged
+from trimtab.fit.intent import OperationIntent
 from trimtab.providers.registry import Provider
+from trimtab.wire.encoding import merged
 
 
 class Fallback(Record, frozen=True):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from trimtab.core.messages import Message, Text
+from trimtab.core.messages import Message
 from trimtab.core.model_errors import ModelError
 from trimtab.core.quirks import with_defaults
 from trimtab.core.request import CallSettings, FunctionTool, JsonSchema, Request
@@ -69,10 +69,6 @@ class Fitted(Struct, frozen=True, kw_only=True):
 
     def fit_messages(self, messages: Sequence[Message]) -> tuple[Sequence[Message], tuple[Adjustment, ...]]:
         """The conversation as this model can be sent it. Raises `ModelError` if there is no such form."""
-        only = messages[0] if len(messages) == 1 else None
-        is_plain = only and only.role == "user" and len(only.parts) == 1 and type(only.parts[0]) is Text
-        if is_plain and not self.capabilities.cuts_prompt:
-            return messages, ()  # The commonest prompt of all needs nothing.
         messages, replaced = fit_media(messages, self.capabilities, self.row.quirks)
         check_window(messages, self.capabilities)
         messages, translated = fit_history(messages, self.recipient)

@@ -13,6 +13,7 @@ from trimtab.core.quirks import SchemaSubset
 from trimtab.core.request import Effort, Grammar, ProviderTool, ProviderToolName, ServiceTier, Settings
 from trimtab.fit.capabilities import Record, Tokens
 from trimtab.fit.checked import check_model_names, checked
+from trimtab.wire.encoding import merged
 
 _Stop = Annotated[str, Meta(min_length=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -173,12 +174,3 @@ def _combine(layers: list[dict[str, Any]]) -> dict[str, Any]:
             del combined["reasoning"]
         combined = merged(combined, layer)
     return combined
-
-
-def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """Objects merge key by key; any other value replaces."""
-    result = dict(under)
-    for key, value in over.items():
-        both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-        result[key] = merged(result[key], value) if both else value
-    return result

@@ -4,11 +4,10 @@ import re
 
 from msgspec.structs import replace
 
-from trimtab.core.request import FunctionTool
+from trimtab.core.request import TOOL_NAME, FunctionTool
 from trimtab.fit.checked import suggestion
 from trimtab.fit.draft import Draft
 
-_NAME = r"[a-zA-Z0-9_-]{1,64}"
 _MODES = ("auto", "none", "required")
 
 
@@ -20,7 +19,7 @@ def fit_functions(draft: Draft) -> None:
             f"takes no tools, and was given {', '.join(names)}. Choose a model that calls tools."
         )
     for name in names:
-        if not re.fullmatch(_NAME, name):
+        if not re.fullmatch(TOOL_NAME, name):
             raise draft.refuse(
                 f"was given a tool named {name!r}. Rename it with 1 to 64 ASCII letters, digits, _ or -."
             )

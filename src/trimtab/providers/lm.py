@@ -150,22 +150,12 @@ class ProviderLM:
         return list_models(self.provider, get)
 
     def fetch(
-        self,
-        method: Literal["GET", "POST"],
-        url_or_path: str,
-        body: bytes = b"",
-        *,
-        timeout: float,
-        key_required: bool = False,
-        model: str | None = None,
+        self, method: Literal["GET", "POST"], url_or_path: str, body: bytes = b"", *, timeout: float
     ) -> HttpResponse:
-        """Ask for metadata. Any status is returned. The key goes along only to the provider's own host.
-
-        `model` is for a provider that runs a server for each model.
-        """
+        """Ask for metadata. Any status is returned. The key goes along only to the provider's own host."""
         url = url_or_path if url_or_path.startswith(("http://", "https://")) else self.base_url + url_or_path
         is_own = address.origin(url) == address.origin(self.base_url)
-        key = self._sign_if_possible(key_required) if is_own else Key()
+        key = self._sign_if_possible(False) if is_own else Key()
         try:
             return key.scrub_reply(self._send(key, method, url, body, timeout))
         except ModelError as error:

@@ -10,7 +10,7 @@ from msgspec import NODEFAULT, Struct
 
 from trimtab.core.context import Context
 from trimtab.core.errors import ToolDerivationError
-from trimtab.core.request import FunctionTool, JsonSchema
+from trimtab.core.request import TOOL_NAME, FunctionTool, JsonSchema
 from trimtab.schema.docstrings import read_docstring
 from trimtab.schema.handwritten import handwritten, raw_schema
 from trimtab.schema.jsontext import InvalidValue, dump, parse
@@ -21,8 +21,6 @@ from trimtab.schema.shapes import Shaper, as_property, is_union, object_node, ty
 from trimtab.schema.shown import show_value
 from trimtab.schema.tree import Hook, Node, Outline, Unsupported, only, published, required_names
 from trimtab.schema.validator import compile_schema, unknown_name
-
-_TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
 class DerivedParameter(Struct, frozen=True):
@@ -250,7 +248,7 @@ class _Source:
             )
         if inspect.isgeneratorfunction(self.outermost) or inspect.isasyncgenfunction(self.outermost):
             raise self.error("it is a generator, so calling it would run nothing. Return a list instead")
-        if not _TOOL_NAME.fullmatch(name):
+        if not re.fullmatch(TOOL_NAME, name):
             raise self.error(
                 f"{name!r} is not 1 to 64 ASCII letters, digits, '_' or '-'. Pass another with name="
             )

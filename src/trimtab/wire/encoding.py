@@ -222,8 +222,7 @@ class Codec(ABC):
         if isinstance(extra.get("tools"), list | tuple):
             # A provider's own tools, such as search, must not displace the caller's functions.
             extra = {**extra, "tools": [*fields.get("tools", ()), *extra["tools"]]}
-        merged: Json = _merged(fields, extra)
-        return merged
+        return merged(fields, extra)
 
     def wrote(self, turn: Message) -> bool:
         """Whether the turn's data is this provider's. `fit_history` also tells one model from another."""
@@ -333,8 +332,9 @@ def _items(items: list[Json]) -> bytes:
     return b"".join((memoryview(dump(items))[1:-1], b",")) if items else b""
 
 
-def _merged(base: Any, extra: Any) -> Any:
-    if not isinstance(extra, Mapping):
-        return extra
-    base = base if isinstance(base, dict) else {}
-    return base | {key: _merged(base.get(key), value) for key, value in extra.items()}
+def merged(under: object, over: Mapping[str, Any]) -> Json:
+    """Objects merge key by key, and any other value replaces."""
+    result = dict(under) if isinstance(under, Mapping) else {}
+    for key, value in over.items():
+        result[key] = merged(result.get(key), value) if isinstance(value, Mapping) else value
+    return result
