@@ -132,12 +132,15 @@ def post(state: State, posted: log.Posted) -> list[log.Event]:
     """The events for a message that comes while the run is open.
 
     Those that withdraw calls follow from them. Sub-agents are woken, so that the run is due until each has
-    been passed the message.
+    been passed the message. Any message has a failed run try again, and so wakes those that may have failed
+    it.
     """
-    if posted.mode != "steer" or state.closed:
+    if state.closed or (posted.mode != "steer" and state.end is None):
         return [posted]
     parked, now = state.by_phase["parked"].values(), posted.at
     events = [event for call in parked if call.child is not None for event in calls.wake(call, now)]
+    if posted.mode != "steer":
+        return [posted, *events]
     for question in [call for call in parked if call.choices is not None and not call.provided][:1]:
         files = tuple([part for part in posted.message.parts if isinstance(part, Attachment)])
         answer = log.Output(posted.message.text, False, files)

@@ -1,0 +1,28 @@
+"""However a sub-agent stops, nothing is left waiting for a driver that will never come."""
+
+import time
+
+import pytest
+
+import trimtab as tt
+from tests.support.agents import Model, advance, calls, first, status
+
+export = tt.tool(lambda: tt.Defer(), name="export")
+
+
+def delegating(*names):
+    return calls(*[(name, {"task": "go"}) for name in names])
+
+
+@pytest.mark.parametrize("news", ["queued message", "late result"])
+def test_a_run_that_its_sub_agent_failed_is_due_after_any_news(news):
+    child = Model(first(status(401), "done")).agent(name="child")
+    model = Model(calls(("export", {})), delegating("child"), "ok")
+    agent = model.agent(name="desk", tools=[export, child], store=":memory:")
+    chat = agent.conversation("c")
+    chat.send("one")
+    run = chat.send("two")
+    assert run.outcome == "failed"
+    run.provide("c1", "42 rows") if news == "late result" else chat.post("three", queue=True)
+    assert [info.id for info in agent.store.backend.due(["desk"], time.time(), 10)] == ["c#1"]
+    assert advance(agent, "c#1").outcome == "completed"
