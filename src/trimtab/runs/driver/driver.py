@@ -343,7 +343,12 @@ class Driver:
         if (fork := journal.state.created.fork) is not None:
             fork = replace(fork, view=None, has_called=False)
             new = replace(new, created=replace(new.created, fork=fork))
-        return await drive_when_free(agent, new, env, waiter)
+        left = await drive_when_free(agent, new, env, waiter)
+        if left and left.children and left.state.closed and not self._family.over_budget(time.time()):
+            # Its own budget has ended it. This run now goes on without it, so its sub-agents never can.
+            await waiter.call(left.store, partial(cancel_subagents, left.store, left.state))
+            return await waiter.call(left.store, partial(Snapshot.load, left.store, left.id))
+        return left
 
     async def _wake_subagents(self) -> bool:
         """Queue again each parked call whose sub-agent can go on. False if there is none."""
