@@ -132,5 +132,5 @@ def test_a_log_that_has_moved_to_a_later_format_is_refused():
     agent = clerk(":memory:", [], [])
     agent.run("m1 pay", id="r")
     amend(agent.store.backend, "r", lambda state: [log.Upgraded(time.time(), log.NEWEST_FORMAT + 1)])
-    with pytest.raises(tt.StoreError, match="it has format 4.*upgrade"):
+    with pytest.raises(tt.StoreError, match=f"it has format {log.NEWEST_FORMAT + 1}.*upgrade"):
         agent.load("r")

@@ -22,6 +22,7 @@ from trimtab.runs.journal import Journal, Snapshot, amend, cancel_subagents, roo
 from trimtab.runs.machine import decisions, log
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.state import State
+from trimtab.runs.machine.view import LATE
 from trimtab.runs.stores.protocol import NewRun, RunInfo, Store, busy_run
 
 
@@ -175,7 +176,7 @@ def _deliver(store: Store, root: log.Created, run_id: str, call: CallState) -> N
     assert call.provided is not None and root.conversation is not None
     output = call.provided.output
     what = "failure" if output.is_error else "result"
-    text = f"[Not from the user: the {what} of {call.tool}({call.arguments[:200]}), which was under way.]\n"
+    text = f"{LATE}{what} of {call.tool}({call.arguments[:200]}), which was under way.]\n"
     message = Message("user", (Text(text + output.content), *output.attachments))
     post = posted(message, f"{run_id}/{call.id}", "join")
     while isinstance(new := place(store, root.conversation, root.agent, None, post), Opening):

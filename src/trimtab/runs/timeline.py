@@ -129,7 +129,7 @@ def _entry(event: log.Event) -> Entry | None:
             title = "user, for the next run" if event.mode == "queue" else "user"
             return Entry("message", event, title, "", event.message, event.message.parts)
         case log.SetAside():
-            return Entry("compaction", event, "old results set aside")
+            return Entry("compaction", event, f"{'late' if event.late else 'old'} results set aside")
         case log.Summarised():
             return Entry("compaction", event, "old turns summarised", event.message.text)
         case log.Resumed():

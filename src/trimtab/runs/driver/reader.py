@@ -1,11 +1,12 @@
 """The tool with which a model reads back what compaction has set aside. It reads only the log."""
 
 from trimtab.core.errors import ToolError
-from trimtab.core.messages import ToolResult
+from trimtab.core.messages import Attachment, Message, ToolResult
 from trimtab.runs.journal import Journal, read_log
 from trimtab.runs.machine import compaction, log
 from trimtab.runs.machine.phases import effect_line
 from trimtab.runs.machine.state import finished_calls, fold
+from trimtab.runs.machine.view import LATE
 from trimtab.runs.tools import ToolSpec, spec_of, tool
 
 
@@ -21,9 +22,16 @@ def reader(journal: Journal) -> ToolSpec:
             return compaction.page("\n".join(filter(None, lines)), offset, find, limit)
         said = (message for events in logs for message in fold(events, plain=True).transcript())
         for number, message in enumerate(said):
-            if id == f"m{number}" and isinstance(result := message.parts[0], ToolResult):
+            if id == f"m{number}" and (result := _result_in(message)) is not None:
                 page = compaction.page(result.content, offset, find, limit)
                 return [page, *result.attachments] if result.attachments else page
         raise ToolError(f"There is no result with the id {id!r}. Use the id from its note, such as 'm12'.")
 
     return spec_of(tool(read, schema=compaction.READER_TOOL, read_only=True))
+
+
+def _result_in(message: Message) -> ToolResult | None:
+    if message.role == "user" and message.text.startswith(LATE):
+        files = tuple([part for part in message.parts if type(part) is Attachment])
+        return ToolResult("", message.text, False, files)
+    return next((part for part in message.parts if type(part) is ToolResult), None)

@@ -76,6 +76,8 @@ def next_edit(
     Every turn pays again for all that is in view, even from a cache. So in a large window, results that make
     up much of a request go once it is two thirds full. That loses nothing, and a summary, which does, waits.
     """
+    if view.messages[-1].role == "user" and view.late_size() > limit:  # About a quarter of a request.
+        return log.SetAside(now, len(view.messages), late=True)
     tokens, size = view.tokens(overhead), view.size + overhead
     if tokens < limit:
         is_early = may_be_early and limit >= _ROOMY and tokens * 3 >= limit * 2

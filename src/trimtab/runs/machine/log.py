@@ -20,7 +20,7 @@ from trimtab.runs.machine.view import View
 
 FORMAT = 2
 """What a new log begins as."""
-NEWEST_FORMAT = 3
+NEWEST_FORMAT = 4
 """A log moves to this only once it needs to, so that an older release can still read all the others."""
 Outcome = Literal[
     "completed",
@@ -155,6 +155,7 @@ class Upgraded(Event, frozen=True, tag="upgraded"):
     """What follows would be misread by a release that knows only an older format, so that must refuse it.
 
     In format 3, a sub-agent's call can be left under way, and an answer is passed down to sub-agents.
+    In format 4, a late result can be set aside.
     """
 
     format: int
@@ -302,6 +303,8 @@ class SetAside(Event, frozen=True, tag="set_aside"):
     """In the first `upto` messages that are sent, each large result gives way to a note on how to read it."""
 
     upto: int
+    late: bool = False
+    """It is the results that came as messages that go, and not those of tools."""
 
 
 class Summarised(Event, frozen=True, tag="summarised"):

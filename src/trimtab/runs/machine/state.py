@@ -284,7 +284,7 @@ def apply(state: State, event: log.Event) -> None:
             state.under_way.pop(event.call, None)
         case log.SetAside():
             if not state.is_plain:
-                state.view.set_aside(event.upto)
+                state.view.set_aside(event.upto, event.late)
             _adjust(state, _SET_ASIDE)
         case log.Summarised():
             state.retry = state.retry.renewed()

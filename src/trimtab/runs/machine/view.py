@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import Literal
 
 from msgspec import Struct
@@ -11,6 +12,8 @@ from trimtab.core.messages import Attachment, Message, Reasoning, Text, ToolCall
 
 READER = "read_set_aside"
 """The tool that reads back what was set aside."""
+LATE = "[Not from the user: the "
+"""How a message begins that holds the result of a call which a conversation went on without."""
 SUMMARY = -1
 """The number of a summary, which is no message of the transcript."""
 _WORTH_SETTING_ASIDE = 600
@@ -115,10 +118,16 @@ class View(Struct):
         # New text is taken to be dense. The provider's count is believed, unless no text is that sparse.
         return max(count + (self.size - then) // 3, (self.size + overhead) // (5 if count else 3))
 
-    def set_aside(self, upto: int) -> None:
-        for at, message in enumerate(self.messages[:upto]):
-            if spare_of(message, size_of(message)):
-                number = self.numbers[at]
+    def late_size(self) -> int:
+        """The bytes of the large late results that the model has yet to reply to."""
+        newest = takewhile(lambda message: message.role == "user", reversed(self.messages))
+        return sum(map(size_of, filter(_is_large_and_late, newest)))
+
+    def set_aside(self, upto: int, late: bool) -> None:
+        for at, (message, number) in enumerate(zip(self.messages[:upto], self.numbers, strict=False)):
+            if late and _is_large_and_late(message):
+                self.messages[at] = Message.user(_note(message.text, number, _WORTH_SETTING_ASIDE))
+            elif not late and spare_of(message, size_of(message)):
                 parts = [_stub(part, number) if type(part) is ToolResult else part for part in message.parts]
                 self.messages[at] = Message("tool", tuple(parts))
         self._edited(offers_reader=True)
@@ -181,9 +190,17 @@ def _files(message: Message) -> list[Attachment]:
 
 def _stub(result: ToolResult, number: int) -> ToolResult:
     start = result.content.partition("It begins:]\n")[2] or result.content
+    return ToolResult(result.call_id, _note(start, number, _STUB_LENGTH), result.is_error)
+
+
+def _note(text: str, number: int, shown: int) -> str:
     note = f'[Set aside to save room. To read it again, call {READER}(id="m{number}"). It begins:]\n'
-    start = start.encode()[:_STUB_LENGTH].decode(errors="ignore")
-    return ToolResult(result.call_id, note + start, result.is_error)
+    return note + text.encode()[:shown].decode(errors="ignore")
+
+
+def _is_large_and_late(message: Message) -> bool:
+    is_late = message.role == "user" and message.text.startswith(LATE)
+    return is_late and size_of(message) > 2 * _WORTH_SETTING_ASIDE
 
 
 def _unsigned(message: Message) -> Message:

@@ -1,0 +1,40 @@
+"""What is too large for the window does no lasting harm, and can still be read."""
+
+import json
+
+import pytest
+
+import trimtab as tt
+from tests.support.agents import Model, calls
+from trimtab.runs import journal
+from trimtab.runs.machine.view import READER
+
+SMALL = "openai-chat:gpt-4o-mini"
+OVERFLOW = tt.HttpResponse(400, {}, b'{"error": {"message": "too long", "code": "context_length_exceeded"}}')
+
+
+@pytest.mark.parametrize("joins", ["a new run", "an open run"])
+@pytest.mark.parametrize("letter", ["x", "語"])
+def test_a_huge_late_result_is_set_aside_and_can_be_read(store_url, joins, letter):
+    def reply(body):
+        last = body["messages"][-1]["content"]
+        if len(json.dumps(body)) > 500_000:
+            return OVERFLOW
+        if READER in last:
+            return calls((READER, {"id": last.split('id="')[1].split('"')[0], "find": "needle"}))
+        return calls(("export", {})) if last == "go" else last[-40:]
+
+    model = Model(reply)
+    agent = model.agent(
+        SMALL, name="desk", tools=[tt.tool(lambda: tt.Defer(), name="export")], store=store_url
+    )
+    chat = agent.conversation("c")
+    run = chat.send("go")
+    chat.send("hello") if joins == "a new run" else chat.post("hello")
+    run.provide("c1", result := letter * 600_000 + " needle 42")
+    run = agent.resume(chat.runs[-1].id)
+    assert run.answer.endswith("needle 42") and max(map(len, model.sent)) < 20_000
+    journal._kept.clear()
+    assert run.request(run.turns).content == model.sent[-1]
+    assert sum(message.text.endswith(result) for message in chat.messages) == 1
+    assert "history" in {adjustment.field for adjustment in run.adjustments}
