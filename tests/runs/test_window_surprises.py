@@ -38,3 +38,24 @@ def test_a_huge_late_result_is_set_aside_and_can_be_read(store_url, joins, lette
     assert run.request(run.turns).content == model.sent[-1]
     assert sum(message.text.endswith(result) for message in chat.messages) == 1
     assert "history" in {adjustment.field for adjustment in run.adjustments}
+
+
+@pytest.mark.parametrize("where", [{"data": b"%PDF-1.4"}, {"url": "https://files.example/a.pdf"}])
+def test_a_file_that_overflows_does_not_shrink_the_window_for_good(where):
+    def reply(body):
+        if is_summary(body):
+            return "A summary."
+        return OVERFLOW if '"type": "document"' in json.dumps(body) else "reply " * 100
+
+    model = Model(reply)
+    chat = model.agent("anthropic:claude-sonnet-4-5", name="desk", store=":memory:").conversation("c")
+    for _ in range(10):
+        chat.send("hello " * 100)
+    file = tt.Attachment(media_type="application/pdf", **where)
+    assert isinstance(chat.send(tt.Message.user("Read it.", file)).error, tt.ContextOverflowError)
+    assert chat.send("Never mind.").outcome == "completed"
+    model.sent.clear()
+    for _ in range(20):
+        journal._kept.clear()
+        chat.send("hello " * 100)
+    assert len(model.sent) == 20 and len(model.bodies[-1]["messages"]) > 40

@@ -213,14 +213,14 @@ class Asker:
         if isinstance(result, ModelError):
             if pace is not None and not state.batch and result.kind == "rate_limited":
                 pace.after_429(self.paced_at, ended, result, step)
-            first, *rest = turns.after_failure(state, result, step, self._ceiling(step), now)
+            events = turns.after_failure(state, result, step, self._ceiling(step), now)
         else:
             attempts, is_checked = self._agent.answer_attempts, self._agent.hooks.check is not None
-            first, *rest = turns.after_reply(state, result, step, attempts, is_checked, ended - began, now)
-        journal.add([first])
+            events = turns.after_reply(state, result, step, attempts, is_checked, ended - began, now)
+        journal.add(events[:1])
         self._family.children.clear()
-        if rest:  # A message that has come meanwhile overtakes an answer.
-            sequel = turns.within_budget(rest[0], self._family.over_budget(now))
+        for event in events[1:]:  # A message that has come meanwhile overtakes an answer.
+            sequel = turns.within_budget(event, self._family.over_budget(now))
             journal.add([sequel], if_possible=state.has_news)
         return step
 

@@ -155,7 +155,7 @@ class Upgraded(Event, frozen=True, tag="upgraded"):
     """What follows would be misread by a release that knows only an older format, so that must refuse it.
 
     In format 3, a sub-agent's call can be left under way, and an answer is passed down to sub-agents.
-    In format 4, a late result can be set aside.
+    In format 4, a late result can be set aside, and a ceiling can be for one turn.
     """
 
     format: int
@@ -251,6 +251,8 @@ class AttemptFailed(Event, frozen=True, tag="attemptfailed"):
     cost: Decimal | None = None
     ceiling: int | None = None
     """After an overflow: our estimate of the tokens that proved too many."""
+    for_one_turn: bool = False
+    """The request held files, whose size is only guessed, so the ceiling says nothing of the window."""
 
 
 class Corrected(Event, frozen=True, tag="corrected"):

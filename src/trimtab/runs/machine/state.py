@@ -261,6 +261,7 @@ def apply(state: State, event: log.Event) -> None:
         case log.AttemptFailed():
             state.retry, state.not_before = event.retry, event.at + event.delay
             state.view.ceiling = event.ceiling or state.view.ceiling
+            state.view.ceiling_lapses |= event.for_one_turn
             _end_request(state, event.usage, event.cost)
         case log.Dropped():
             state.dropped += event.usage is not None
@@ -384,6 +385,8 @@ def _apply_reply(state: State, event: log.Replied) -> None:
     _end_request(state, event.usage, event.cost)
     state.adjustments += event.adjustments
     state.retry = event.retry
+    if state.view.ceiling_lapses:
+        state.view.ceiling, state.view.ceiling_lapses = None, False
     if event.usage.input_tokens and event.usage.special_rate != SEVERAL_PASSES:
         state.view.counted = event.usage.input_tokens, state.view.size
     if event.discarded or state.end is not None:

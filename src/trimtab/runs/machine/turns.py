@@ -212,6 +212,8 @@ def after_failure(
     retry, delay = (step.retry, step.delay) if isinstance(step, Again) else (state.retry.renewed(), 0)
     usage, cost = (error.billed.usage, error.billed.cost) if error.billed else (None, None)
     failed = log.AttemptFailed(now, log.Failure.of(error), retry, delay, usage, cost, ceiling)
+    if ceiling and state.view.has_media():
+        return [log.Upgraded(now, 4), replace(failed, for_one_turn=True)]
     return [failed] if ceiling else [failed, *_sequel(step, now)]
 
 
@@ -238,7 +240,7 @@ def _sequel(step: Again | ModelError, now: float) -> list[log.Event]:
 
 def within_budget(event: log.Event, spent: log.Ended | None) -> log.Event:
     """What follows an attempt, given the end that a budget now calls for."""
-    if spent is None:
+    if spent is None or type(event) is log.AttemptFailed:
         return event
     has_failed = type(event) is log.Ended and event.outcome == "failed"
     # A call that the time limit cut short is no failure of the model. And a run that needs no more turns

@@ -51,6 +51,8 @@ class View(Struct):
     """Whether these are still just the run's own messages, unchanged."""
     spare: int = 0
     """How much of `size` would be freed if every result were set aside."""
+    ceiling_lapses: bool = False
+    """Whether the next reply lifts `ceiling`."""
 
     def copy(self) -> View:
         return replace(
@@ -118,6 +120,10 @@ class View(Struct):
         # New text is taken to be dense. The provider's count is believed, unless no text is that sparse.
         return max(count + (self.size - then) // 3, (self.size + overhead) // (5 if count else 3))
 
+    def has_media(self) -> bool:
+        """Whether it holds a file whose tokens cannot be told from its bytes."""
+        return any(_is_media(file) for message in self.messages for file in _files(message))
+
     def late_size(self) -> int:
         """The bytes of the large late results that the model has yet to reply to."""
         newest = takewhile(lambda message: message.role == "user", reversed(self.messages))
@@ -178,7 +184,11 @@ def _bytes(text: str) -> int:
 
 
 def _file_size(file: Attachment) -> int:
-    return len(file.data or b"") if file.media_type.startswith("text/") else _MEDIA_SIZE
+    return _MEDIA_SIZE if _is_media(file) else len(file.data or b"")
+
+
+def _is_media(file: Attachment) -> bool:
+    return not file.media_type.startswith("text/")
 
 
 def _files(message: Message) -> list[Attachment]:
