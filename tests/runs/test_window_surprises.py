@@ -5,6 +5,7 @@ import json
 import pytest
 
 import trimtab as tt
+from tests.runs.test_compaction import is_summary
 from tests.support.agents import Model, calls
 from trimtab.runs import journal
 from trimtab.runs.machine.view import READER
