@@ -6,7 +6,7 @@ import pytest
 
 import trimtab as tt
 from tests.runs.test_compaction import is_summary
-from tests.support.agents import Model, calls
+from tests.support.agents import Model, calls, status
 from trimtab.runs import journal
 from trimtab.runs.machine.view import READER
 
@@ -60,3 +60,20 @@ def test_a_file_that_overflows_does_not_shrink_the_window_for_good(where):
         journal._kept.clear()
         chat.send("hello " * 100)
     assert len(model.sent) == 20 and len(model.bodies[-1]["messages"]) > 40
+
+
+@pytest.mark.parametrize("window", ["learnt from an overflow", "a fallback's"])
+def test_a_page_of_a_result_fits_a_window_that_is_smaller_than_the_first_models(window):
+    def reply(body):
+        if window == "a fallback's" and body["model"] != "gpt-4":
+            return status(503)
+        if len(text := json.dumps(body)) > 24_000:
+            return OVERFLOW
+        if "needle" in text:
+            return "found"
+        return calls((READER, {"id": "m2", "offset": 5000}) if READER in text else ("dump", {}))
+
+    dump = tt.tool(lambda: "a" * 6000 + "needle" + "b" * 50_000, name="dump")
+    models = [SMALL, "openai-chat:gpt-4"] if window == "a fallback's" else SMALL
+    run = Model(reply, retries=0).agent(models, tools=[dump], store=":memory:").run("go")
+    assert (run.outcome, run.turns) == ("completed", 3)

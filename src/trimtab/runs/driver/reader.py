@@ -4,19 +4,21 @@ from trimtab.core.errors import ToolError
 from trimtab.core.messages import Attachment, Message, ToolResult
 from trimtab.runs.journal import Journal, read_log
 from trimtab.runs.machine import compaction, log
+from trimtab.runs.machine.limits import Compact
 from trimtab.runs.machine.phases import effect_line
 from trimtab.runs.machine.state import finished_calls, fold
+from trimtab.runs.machine.turns import page_bytes
 from trimtab.runs.machine.view import LATE
 from trimtab.runs.tools import ToolSpec, spec_of, tool
 
 
-def reader(journal: Journal) -> ToolSpec:
+def reader(journal: Journal, compact: Compact | None) -> ToolSpec:
     """For one run, and the runs before it in its conversation."""
-    store, created, config = journal.store, journal.state.created, journal.state.config
+    store, created = journal.store, journal.state.created
     run_ids = [*(log.run_of(created.conversation, n) for n in range(1, created.number)), journal.run_id]
 
     def read(id: str, offset: int = 0, find: str | None = None) -> object:
-        logs, limit = (read_log(store, each) for each in run_ids), config.result_bytes if config else 32_000
+        logs, limit = (read_log(store, each) for each in run_ids), page_bytes(journal.state, compact)
         if id == "effects":
             lines = [effect_line(call) for events in logs for _, call in finished_calls(events)]
             return compaction.page("\n".join(filter(None, lines)), offset, find, limit)

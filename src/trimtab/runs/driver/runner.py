@@ -65,7 +65,9 @@ class Runner:
 
     def _offer_reader(self) -> None:
         if self._journal.state.view.offers_reader and READER not in self.agent.tools:
-            self.agent = replace(self.agent, tools={**self.agent.tools, READER: reader(self._journal)})
+            self.agent = replace(
+                self.agent, tools={**self.agent.tools, READER: reader(self._journal, self.agent.compact)}
+            )
 
     def check_new_calls(self, now: float) -> None:
         """Answer at once each call of a reply that names no tool or has bad arguments."""

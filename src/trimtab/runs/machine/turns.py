@@ -23,6 +23,7 @@ from trimtab.runs.machine.state import State
 from trimtab.schema.tree import without_labels
 
 Judgement = Again | Verdict | ModelError
+_LEAST_RESULT = 2000  # Bytes, however small the window.
 
 
 def logged_setup(config: log.Configured) -> Setup:
@@ -40,9 +41,16 @@ def configured(
     now: float,
 ) -> log.Configured:
     # One result may take about a quarter of what a request can hold.
-    most = min(limits.tool_result_bytes, max(limit_for(compact, setup.targets[0]) or 1 << 62, 2000))
+    most = min(limits.tool_result_bytes, max(limit_for(compact, setup.targets[0]) or 1 << 62, _LEAST_RESULT))
     own, switched, encoded = tuple(map(str, models)), tuple(map(str, switched_to)), log.encode(setup)
     return log.Configured(now, own, msgspec.Raw(encoded), switched, most, compact is not None, redacts, rows)
+
+
+def page_bytes(state: State, compact: Compact | None) -> int:
+    """How much of a result may be read at once. It must fit whichever of the run's models gets it."""
+    assert state.config is not None
+    limits = [limit_for(compact, each, state.view.ceiling) for each in logged_setup(state.config).targets]
+    return min([state.config.result_bytes, *[max(limit, _LEAST_RESULT) for limit in limits if limit]])
 
 
 def own_setup(state: State) -> Setup | None:
