@@ -446,6 +446,6 @@ def test_that_test_catches_a_start_saved_after_the_body(monkeypatch):
 
 
 def test_that_test_catches_a_message_that_is_not_passed_down(monkeypatch):
-    monkeypatch.setattr("trimtab.runs.chain.pass_down", lambda *_: None)
+    monkeypatch.setattr("trimtab.runs.chain.tell", lambda *_: None)
     with pytest.raises(AssertionError, match="a message is held up|a call was overtaken"):
         run_state_machine_as_test(Chats, settings=SEARCH)

@@ -17,8 +17,9 @@ from msgspec.structs import replace
 
 from trimtab.core.errors import RunConflictError, UnknownRunError
 from trimtab.core.messages import Message, Text
+from trimtab.runs.definition import Definition
 from trimtab.runs.identity import Opening, check_agent, check_labels
-from trimtab.runs.journal import Journal, Snapshot, amend, cancel_subagents, root_of, subagents_of
+from trimtab.runs.journal import Journal, Snapshot, amend, cancel_subagents, root_of
 from trimtab.runs.machine import decisions, log
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.state import State
@@ -51,6 +52,7 @@ def place(
     labels: Mapping[str, str] | None,
     post: log.Posted,
     history: Sequence[Message] = (),
+    definition: Definition | None = None,
 ) -> str | Opening:
     """Store a message in the open run and return its id, or else return the run that should begin with it.
 
@@ -66,7 +68,7 @@ def place(
         if not _is_over(run):
             if history:
                 raise busy_run(run.id)
-            if _join(run, post):
+            if _join(run, post, definition):
                 return run.id
         elif run.state.inbox:
             _hand_over(run)
@@ -107,7 +109,7 @@ def _is_over(run: Snapshot) -> bool:
     return run.state.closed and (run.state.is_superseded or "uncertain" not in run.standing.needs)
 
 
-def _join(run: Snapshot, post: log.Posted) -> bool:
+def _join(run: Snapshot, post: log.Posted, agent: Definition | None) -> bool:
     journal = run.journal()
     journal.add(decisions.post(journal.state, post))
     journal.add(decisions.withdraw(journal.state, post.at))
@@ -115,17 +117,33 @@ def _join(run: Snapshot, post: log.Posted) -> bool:
         return False
     journal.saved()
     journal.keep()
-    pass_down(run.store, journal.state, journal.state.steering)
+    pass_down(run.store, journal.state, journal.state.steering, agent)
     return True
 
 
-def pass_down(store: Store, state: State, steering: Sequence[log.Posted]) -> None:
-    """Give new messages to a run's sub-agents, whose calls were asked for before them too."""
-    hear = [partial(decisions.hear, posted=posted) for posted in steering]
-    for child in subagents_of(state) if steering else ():
+def pass_down(store: Store, state: State, steering: Sequence[log.Posted], agent: Definition | None) -> None:
+    """Give new messages to a run's sub-agents, whose calls were asked for before them too.
+
+    One that may have a `redact` of its own is left to its parent's driver, which has the context for that.
+    """
+    for call in state.calls.values() if steering else ():
+        if call.child is None or call.phase == "done":
+            continue
+        below = agent and agent.subagent(call.tool)
         with suppress(UnknownRunError):
-            told = amend(store, child, *hear, lambda told: decisions.withdraw(told, time.time()))
-            pass_down(store, told, () if told.closed else steering)
+            if agent and below:
+                is_alike = below.hooks.redact is agent.hooks.redact
+            else:
+                is_alike = not ((config := Journal.read(store, call.child).state.config) and config.redacts)
+            if is_alike:
+                tell(store, call.child, steering, below)
+
+
+def tell(store: Store, child: str, steering: Sequence[log.Posted], agent: Definition | None) -> None:
+    """Give messages to one sub-agent, and so to those below it."""
+    hear = [partial(decisions.hear, posted=posted) for posted in steering]
+    told = amend(store, child, *hear, lambda told: decisions.withdraw(told, time.time()))
+    pass_down(store, told, () if told.closed else steering, agent)
 
 
 def _superseded(run: Snapshot) -> State | None:

@@ -135,7 +135,7 @@ class Conversation(Generic[T_co]):
         return Run(Snapshot.load(self._store, run_id), self._agent)
 
     def _place(self, post: log.Posted, history: Sequence[Message] = ()) -> str | Opening:
-        return chain.place(self._store, self.id, self._agent.name, self._labels, post, history)
+        return chain.place(self._store, self.id, self._agent.name, self._labels, post, history, self._agent)
 
     def _posted(self, message: str | Message, id: str | None, context: Any, queue: bool) -> log.Posted:
         message = Message.user(message) if isinstance(message, str) else message

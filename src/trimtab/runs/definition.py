@@ -116,6 +116,12 @@ class Definition(Struct):
                 parts[at] = replace(part, content=self._redact(context, part.content))
         return replace(message, parts=tuple(parts))
 
+    def passed_down(self, above: Definition, context: Context, posted: log.Posted) -> log.Posted:
+        """A message that the agent above has had, as this sub-agent may store it."""
+        if self.hooks.redact is above.hooks.redact:
+            return posted
+        return replace(posted, message=self.redacted(context, posted.message))
+
     def redacted_output(self, context: Context, output: log.Output) -> log.Output:
         return replace(output, content=self._redact(context, output.content)) if self.hooks.redact else output
 

@@ -104,7 +104,7 @@ class Driver:
         self._journal = journal
         self._env = replace(env, is_live=True) if journal.state.created.conversation else env
         self._waiter = waiter
-        self._family = Family(journal, agent.limits, env.parent, lambda: waiter.detached or env.stopped)
+        self._family = Family(journal, agent, env.parent, lambda: waiter.detached or env.stopped)
         self._now = _Clock(journal).now
         self._runner = Runner(agent, journal, waiter, self._family, self._now)
         self._asker: Asker | None = None
@@ -212,6 +212,7 @@ class Driver:
         client = self._client = env.client_for(agent)
         call = await agent.prepare(client, switched_to or agent.models, waiter.loop is not None)
         self._runner.set_up(agent, env.context)
+        self._family.set_up(agent, env.context)
         if is_resumed:
             self._runner.agent.check_open_calls(journal.run_id, state)
             if (setup := turns.setup_in_force(call.setup, state)) is not call.setup:
@@ -353,13 +354,13 @@ class Driver:
     async def _wake_subagents(self) -> bool:
         """Queue again each parked call whose sub-agent can go on. False if there is none."""
         journal, state = self._journal, self._journal.state
-        if not state.by_phase["parked"] or state.end is not None or self._family.draining():
+        if not state.by_phase["parked"] or state.end is not None:
             return False
         now = self._now()
 
         def look() -> list[log.Event]:
-            chain.pass_down(journal.store, state, state.steering)
-            return self._family.wake(now)
+            self._family.pass_down()
+            return [] if self._family.draining() else self._family.wake(now)
 
         journal.add(events := await self._waiter.call(journal.store, look))
         return bool(events)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
+from typing import Any
 
 from trimtab.core.errors import TrimtabError, UnknownRunError
 from trimtab.core.process import warn
 from trimtab.core.response import plus
+from trimtab.runs import chain
+from trimtab.runs.definition import Definition, context_of
 from trimtab.runs.driver.jobs import Job
 from trimtab.runs.journal import Journal, Snapshot
 from trimtab.runs.machine import calls, decisions, log
-from trimtab.runs.machine.limits import Limits
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.steps import over_budget, seconds_used
 
@@ -21,18 +24,23 @@ class Family:
     """One run's place among its parent and the sub-agents of its turn, while they are driven."""
 
     def __init__(
-        self, journal: Journal, limits: Limits, parent: Family | None, draining: Callable[[], bool]
+        self, journal: Journal, agent: Definition, parent: Family | None, draining: Callable[[], bool]
     ) -> None:
         self.children: dict[str, Family] = {}
         self.gone = False
         self._journal = journal
-        self._limits = limits
+        self._limits = agent.limits
+        self._agent, self._context = agent, None
         self._parent = parent
         self.draining = draining
         """Whether this driver, or one above it, must start nothing new and leave."""
         self._root: Journal = parent._root if parent else journal
         if parent is not None:
             parent.children[journal.run_id] = self
+
+    def set_up(self, agent: Definition, context: Any) -> None:
+        """`agent` has plain values in place of its functions."""
+        self._agent, self._context = agent, context
 
     def cancelled(self) -> bool:
         """Whether this run, or one above it, has been cancelled. It reads the store."""
@@ -49,9 +57,29 @@ class Family:
             return decisions.cancel(state, None, now)
         if root.state.created.conversation is not None:
             for posted in Journal.read(root.store, root.run_id).state.steering:
-                if events := decisions.hear(state, posted):
-                    return events
+                if not state.closed and posted.id not in state.message_ids:
+                    return decisions.hear(state, self._from_the_top(posted))
         return []
+
+    def _from_the_top(self, posted: log.Posted) -> log.Posted:
+        """A message to the conversation, after the `redact` of each agent from there down to this one."""
+        if (parent := self._parent) is None:
+            return posted
+        return parent._for(self._agent, self._journal.run_id, parent._from_the_top(posted))
+
+    def _for(self, child: Definition, run_id: str, posted: log.Posted) -> log.Posted:
+        context = context_of(run_id, self._journal.state.created.labels, self._context)
+        return child.passed_down(self._agent, context, posted)
+
+    def pass_down(self) -> None:
+        """Give the run's new messages to its sub-agents. It reads and writes the store."""
+        store, state = self._journal.store, self._journal.state
+        for call in state.calls.values() if state.steering else ():
+            if call.child and call.phase != "done" and (child := self._agent.subagent(call.tool)):
+                with suppress(UnknownRunError):
+                    chain.tell(
+                        store, call.child, [self._for(child, call.child, p) for p in state.steering], child
+                    )
 
     def over_budget(self, now: float) -> log.Ended | None:
         """The end that a budget of this run, or of one above it, calls for."""

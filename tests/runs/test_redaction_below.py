@@ -1,0 +1,58 @@
+"""A message that is passed down to a sub-agent goes through that agent's own `redact`."""
+
+from unittest import mock
+
+import pytest
+
+import trimtab as tt
+from tests.support.agents import Model, calls
+
+
+@tt.tool(approval=True)
+def pay() -> str:
+    return "paid"
+
+
+def above(child, name, dynamic=False, **options):
+    tools = (lambda ctx: [child]) if dynamic else [child]
+    return Model(calls((child.name, {"task": "go"})), "ok").agent(name=name, tools=tools, **options)
+
+
+@pytest.mark.parametrize(
+    "waits", [("ask_user", {"question": "Card?"}), ("pay", {})], ids=["question", "approval"]
+)
+@pytest.mark.parametrize("shape", ["plain", "nested", "inherited", "dynamic", "posted", "running"])
+def test_neither_its_model_nor_its_log_gets_the_secret(shape, waits):
+    def hide(ctx, text):
+        return text.replace("4242", ctx.context["mask"])
+
+    def while_it_writes(body):
+        if shape == "running" and len(model.sent) == 1:
+            with mock.patch("trimtab.runs.chain.pass_down"):
+                chat.post("It is 4242.")
+        return calls(waits)
+
+    model = Model(while_it_writes, "done")
+    child = model.agent(name="leaf", tools=[tt.ask_user, pay], redact=None if shape == "inherited" else hide)
+    if shape in ("nested", "inherited"):
+        child = above(child, "middle", redact=hide if shape == "inherited" else None)
+    agent = above(child, "desk", shape == "dynamic", store=":memory:")
+    chat, context = agent.conversation("c"), {"mask": "####"}
+    run = chat.send("Hello", context=context)
+    if shape == "posted":
+        run = agent.resume(chat.post("It is 4242.").id, context=context)
+    elif shape != "running":
+        run = chat.send("It is 4242.", context=context)
+    assert run.outcome == "completed" and b"It is ####." in model.sent[-1]
+    leaf = next(line for line in reversed([*agent.store.export(run.id)]))
+    assert "It is 4242" not in leaf and not any(b"4242" in body for body in model.sent)
+
+
+def test_one_that_it_inherits_is_not_applied_twice():
+    model = Model(calls(("pay", {})), "done")
+    child = model.agent(name="leaf", tools=[pay])
+    chat = above(child, "desk", store=":memory:", redact=lambda ctx, text: f"<{text}>").conversation("c")
+    chat.send("Hello")
+    assert chat.post("Wait").pending == []
+    chat.send("Go on")
+    assert "<Wait>" in str(model.bodies[-1]) and "<<Wait" not in str(model.bodies[-1])
