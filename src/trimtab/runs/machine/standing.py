@@ -97,7 +97,7 @@ def summary(state: State) -> Summary:
         if state.closed and state.inbox and state.created.conversation and not _is_held_up(state):
             due_at = state.created.at
     elif not state.calls or state.by_phase["queued"] or state.by_phase["running"] or _must_withdraw(state):
-        # It is the same from commit to commit, which spares the stores an update of their index.
+        # It is the same from commit to commit, so older runs stay first in line for workers.
         phase, due_at = "open", max(state.not_before, state.created.at)
     outcome, tokens, reason = state.end.outcome if state.end else None, state.usage.total_tokens, None
     if state.end and (failure := state.end.failure) and failure.kind:
