@@ -20,7 +20,7 @@ from trimtab.core.response import plus, total
 from trimtab.core.tracebacks import hides_locals
 from trimtab.runs import stores
 from trimtab.runs.identity import ANY_ID_LENGTH, check_id, checked_labels
-from trimtab.runs.journal import Snapshot
+from trimtab.runs.journal import Snapshot, read_log
 from trimtab.runs.machine.log import Outcome
 from trimtab.runs.machine.standing import Standing, Status, standing
 from trimtab.runs.run import Run, stored_answer
@@ -169,7 +169,7 @@ class RunStore:
         """One line of JSON for each run and each of its sub-agents' runs, with the whole log."""
         ids = [info.id for info in self.list()] if ids is None else ids
         for id in [ids] if isinstance(ids, str) else ids:
-            run = self.load(id)
+            run = self._load_alone(id)
             record = {
                 "format": EXPORT_FORMAT,
                 "id": run.id,
@@ -184,6 +184,13 @@ class RunStore:
             }
             yield msgspec.json.encode(record).decode()
             yield from self.export([child.id for child in self.list(parent=id)])
+
+    def _load_alone(self, id: str) -> Run[Any]:
+        """`load`, but a conversation's finished run is not folded on top of all before it."""
+        info = self.backend.info(check_id(id, ANY_ID_LENGTH))
+        if info is None or info.conversation is None or info.status != "finished":
+            return self.load(id)
+        return Run(Snapshot.alone(self.backend, id, read_log(self.backend, id)), None)
 
     def delete(self, *ids: str, labels: Mapping[str, str] | None = None) -> int:
         """Remove runs, by id or by labels, with their sub-agents' runs.

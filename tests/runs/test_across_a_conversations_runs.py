@@ -1,0 +1,24 @@
+"""What one run of a conversation leaves behind reaches those after it, at no cost that grows with them."""
+
+import json
+import time  # noqa: F401
+from unittest import mock
+
+import pytest  # noqa: F401
+
+from tests.runs.test_compaction import is_summary  # noqa: F401
+from tests.support.agents import Model, calls, first, status  # noqa: F401
+from trimtab.runs import journal  # noqa: F401
+from trimtab.runs.machine import log
+from trimtab.runs.machine.view import READER  # noqa: F401
+
+
+def test_an_export_reads_each_event_a_few_times():
+    agent = Model("ok").agent(name="desk", store=":memory:")
+    chat = agent.conversation("c")
+    for n in range(100):
+        chat.send(f"message {n}")
+    with mock.patch.object(log, "_decode", wraps=log._decode) as decode:
+        records = [json.loads(line) for line in agent.store.export()]
+    assert [(each["answer"], len(each["messages"])) for each in records] == [("ok", 2)] * 100
+    assert decode.call_count <= 4 * sum(len(each["events"]) for each in records)
