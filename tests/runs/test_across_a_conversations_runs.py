@@ -4,8 +4,9 @@ import json
 import time  # noqa: F401
 from unittest import mock
 
-import pytest  # noqa: F401
+import pytest
 
+import trimtab as tt
 from tests.runs.test_compaction import is_summary  # noqa: F401
 from tests.support.agents import Model, calls, first, status  # noqa: F401
 from trimtab.runs import journal  # noqa: F401
@@ -22,3 +23,14 @@ def test_an_export_reads_each_event_a_few_times():
         records = [json.loads(line) for line in agent.store.export()]
     assert [(each["answer"], len(each["messages"])) for each in records] == [("ok", 2)] * 100
     assert decode.call_count <= 4 * sum(len(each["events"]) for each in records)
+
+
+def test_a_follower_does_not_go_on_into_a_new_conversation_of_the_same_id():
+    chat = Model("ok").agent(name="desk", store=":memory:").conversation("c")
+    chat.post("old")
+    following = chat.follow()
+    assert [type(next(following)[1]) for _ in range(2)] == [tt.RunStarted, tt.MessageReceived]
+    chat.delete()
+    chat.send("new")
+    with pytest.raises(tt.UnknownRunError, match="deleted"):
+        next(following)

@@ -68,6 +68,7 @@ class Follower:
             raise ConfigurationError(f"{str(after)[:60]!r} is no cursor. Pass one from follow(), or None.")
         self._place = _Cursor(*map(int, parts))
         self._state: State | None = None
+        self._created_at: float | None = None
         self._pieces: list[str] = []
 
     def events(self) -> Iterator[Followed]:
@@ -100,6 +101,10 @@ class Follower:
         info = store.info(run_id)
         if info is None and (self._state is not None or place.event or not self._is_conversation):
             raise unknown_run(run_id, store.location)
+        if info is not None:
+            if self._state is not None and info.created_at != self._created_at:
+                raise _deleted(run_id)
+            self._created_at = info.created_at
         size = self._state.events if self._state else 0
         if info is not None and info.events > size:
             events = log.decode(run_id, store.read(run_id, size))
@@ -130,8 +135,7 @@ class Follower:
         if self._state is None:
             assert isinstance(event, log.Created)
             if place.nonce not in (0, nonce := _checksum(event.nonce)):
-                why = f"That cursor is of an earlier run {run_id!r}, which has been deleted."
-                raise UnknownRunError(f"{why} Follow from the start, with after=None.", run_id=run_id)
+                raise _deleted(run_id)
             state = self._state = begin(event, plain=True)
             place.nonce, message_id = nonce, next(iter(event.message_ids), None)
             fresh = event.messages[event.carried :] if event.conversation else event.messages[-1:]
@@ -170,6 +174,11 @@ class Follower:
             return [Restarted("the whole reply differs from its start"), TextDelta(text)]
         is_void = shown and isinstance(event, log.Replied | log.AttemptFailed | log.Dropped)
         return [ASKED_AGAIN] if is_void else []
+
+
+def _deleted(run_id: str) -> UnknownRunError:
+    why = f"That cursor is of an earlier run {run_id!r}, which has been deleted."
+    return UnknownRunError(f"{why} Follow from the start, with after=None.", run_id=run_id)
 
 
 def _checksum(text: str) -> int:
