@@ -34,3 +34,14 @@ def test_a_follower_does_not_go_on_into_a_new_conversation_of_the_same_id():
     chat.send("new")
     with pytest.raises(tt.UnknownRunError, match="deleted"):
         next(following)
+
+
+@pytest.mark.parametrize("way", ["send", "post"])
+def test_a_switch_of_model_lasts_however_the_next_message_comes(way):
+    model = Model(first(status(401), "ok"))
+    agent = model.agent(name="desk", store=":memory:")
+    chat = agent.conversation("c")
+    agent.resume(chat.send("one").id, model="openai-chat:gpt-4o-mini")
+    agent.resume(getattr(chat, way)("two").id)
+    agent.using(model="openai-chat:gpt-4o").conversation("c").send("three")
+    assert [body["model"] for body in model.bodies[1:]] == ["gpt-4o-mini", "gpt-4o-mini", "gpt-4o"]

@@ -118,7 +118,7 @@ class Driver:
         """Store the run and drive it. None if its id is taken."""
         journal = self._journal
         try:
-            failure = await self._set_up(())
+            failure = await self._set_up(turns.switch_in_force(self._agent.models, journal.state))
             # The first request is announced in the same commit, which saves one.
             asker, now = self._asker, self._now()
             if asker is not None and not asker.is_batched and type(self._next_step(now)) is AskModel:
