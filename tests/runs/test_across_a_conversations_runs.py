@@ -1,17 +1,15 @@
 """What one run of a conversation leaves behind reaches those after it, at no cost that grows with them."""
 
 import json
-import time  # noqa: F401
 from unittest import mock
 
 import pytest
 
 import trimtab as tt
-from tests.runs.test_compaction import is_summary  # noqa: F401
-from tests.support.agents import Model, calls, first, status  # noqa: F401
-from trimtab.runs import journal  # noqa: F401
+from tests.runs.test_compaction import is_summary
+from tests.support.agents import Model, calls, first, status
+from trimtab.runs import journal
 from trimtab.runs.machine import log
-from trimtab.runs.machine.view import READER  # noqa: F401
 
 
 def test_an_export_reads_each_event_a_few_times():
@@ -45,3 +43,27 @@ def test_a_switch_of_model_lasts_however_the_next_message_comes(way):
     agent.resume(getattr(chat, way)("two").id)
     agent.using(model="openai-chat:gpt-4o").conversation("c").send("three")
     assert [body["model"] for body in model.bodies[1:]] == ["gpt-4o-mini", "gpt-4o-mini", "gpt-4o"]
+
+
+def test_no_summary_drops_a_call_that_its_runs_end_cut_off():
+    def reply(body):
+        last = body["messages"][-1]["content"]
+        if last == "go":
+            return calls(("export", {}), ("helper", {"task": "pay"}), ("ask_user", {"question": "Well?"}))
+        return "words " * 300
+
+    def export() -> tt.Defer:
+        return tt.Defer()
+
+    helper = Model(calls(("export", {}))).agent(name="helper", tools=[export])
+    model = Model(lambda body: "A summary." if is_summary(body) else reply(body))
+    tools = [export, helper, tt.ask_user]
+    agent = model.agent(name="desk", tools=tools, store=":memory:", compact=tt.Compact(at=1500))
+    chat = agent.conversation("c")
+    chat.send("go").cancel()
+    for _ in range(10):
+        journal._kept.clear()
+        chat.send("hello")
+    sent = model.sent[-1].decode()
+    assert "tool_calls" not in sent
+    assert (sent.count("- export("), sent.count("- helper("), sent.count("- ask_user(")) == (1, 1, 0)

@@ -21,7 +21,7 @@ from trimtab.runs.definition import Definition
 from trimtab.runs.identity import Opening, check_agent, check_labels
 from trimtab.runs.journal import Journal, Snapshot, amend, cancel_subagents, root_of
 from trimtab.runs.machine import decisions, log
-from trimtab.runs.machine.phases import CallState
+from trimtab.runs.machine.phases import CallState, cut_off_effects
 from trimtab.runs.machine.state import State
 from trimtab.runs.machine.view import LATE
 from trimtab.runs.stores.protocol import NewRun, RunInfo, Store, busy_run
@@ -175,6 +175,8 @@ def _next_run(
     created = replace(
         new.created, conversation=conversation, number=number, after=after, message_ids=ids, carried=carried
     )
+    if before and cut_off_effects(before.calls.values()):
+        created = replace(created, format=4)  # An older release would leave these out of its summaries.
     # Two senders of the same words are two messages, so the nonce is what tells their runs apart.
     run = replace(new.run, conversation=conversation, fingerprint=created.nonce)
     return Opening(replace(run, follows=before.created.run) if before else run, created, True, before)

@@ -155,7 +155,8 @@ class Upgraded(Event, frozen=True, tag="upgraded"):
     """What follows would be misread by a release that knows only an older format, so that must refuse it.
 
     In format 3, a sub-agent's call can be left under way, and an answer is passed down to sub-agents.
-    In format 4, a late result can be set aside, and a ceiling can be for one turn.
+    In format 4, a late result can be set aside, a ceiling can be for one turn, and a run that begins in it
+    lists as effects the calls that the end of the run before it cut off.
     """
 
     format: int

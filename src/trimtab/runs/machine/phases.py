@@ -7,6 +7,7 @@ its own late result.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Literal, get_args
 
@@ -169,6 +170,12 @@ def effect_line(call: CallState) -> str | None:
     if done is None or not call.attempts or call.effect == "read_only" or done.how == "withdrawn":
         return None
     return f"{call.tool}({call.arguments[:200]}) {'failed:' if done.is_error else '->'} {done.content[:60]!r}"
+
+
+def cut_off_effects(calls: Iterable[CallState]) -> list[tuple[str, str]]:
+    """The tool and the line of each call that began, may have changed something, and has no result."""
+    begun = [call for call in calls if call.result is None and call.attempts and call.effect != "read_only"]
+    return [(call.tool, f"{call.tool}({call.arguments[:200]}) began, and was cut off") for call in begun]
 
 
 def result_message(call: CallState) -> Message:

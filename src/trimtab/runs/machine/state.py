@@ -141,6 +141,8 @@ def begin(created: log.Created, before: State | None = None, *, plain: bool = Fa
         _withhold_refused(state)
         for message in before.closing_notes():
             state.view.add(message)
+        for tool, line in phases.cut_off_effects(before.calls.values()) if created.format >= 4 else ():
+            state.view.add_effect(tool, line)
     # The task is what the user said last, with the first message of a history that was passed whole.
     users = [n for n, each in enumerate(created.messages, state.view.said) if each.role == "user"]
     for message in created.messages:
