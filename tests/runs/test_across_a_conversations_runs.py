@@ -1,6 +1,7 @@
 """What one run of a conversation leaves behind reaches those after it, at no cost that grows with them."""
 
 import json
+import time
 from unittest import mock
 
 import pytest
@@ -67,3 +68,24 @@ def test_no_summary_drops_a_call_that_its_runs_end_cut_off():
     sent = model.sent[-1].decode()
     assert "tool_calls" not in sent
     assert (sent.count("- export("), sent.count("- helper("), sent.count("- ask_user(")) == (1, 1, 0)
+
+
+@pytest.mark.parametrize("between", [0, 2])
+@pytest.mark.parametrize("tool", ["nap", "helper"])
+def test_with_no_worker_the_next_send_brings_a_timer_that_has_run_out(store_url, tool, between):
+    def nap(task: str) -> tt.Defer:
+        return tt.Defer(seconds=600, default="Time is up.")
+
+    helper = Model(calls(("nap", {"task": "x"})), "ok").agent(name="helper", tools=[nap])
+    model = Model(calls((tool, {"task": "x"})), "ok")
+    chat = model.agent(name="desk", tools=[nap, helper], store=store_url).conversation("c")
+    for _ in range(2 + between):
+        chat.send("hello")
+    journal._kept.clear()
+    real = time.time
+    with mock.patch("time.time", lambda: real() + 601):
+        assert chat.send("Well?").outcome == "completed"
+        late, last = [each["content"] for each in model.bodies[-1]["messages"][-2:]]
+        assert late.endswith("Time is up.") and last == "Well?"
+        chat.send("Thanks.")
+    assert model.sent[-1].count(b"Time is up.") == 1

@@ -58,6 +58,7 @@ def place(
 
     `history` was said outside the conversation, and goes before the message. Only a new run can take that.
     """
+    may_be_owed = post.mode != "join"
     while (info := latest(store, conversation, agent, labels)) is not None:
         run = Snapshot.of(Journal.read(store, info.id, info))
         if (known := run.state.message_ids.get(post.id)) is not None:
@@ -65,6 +66,10 @@ def place(
                 why = f"The conversation {conversation!r} already has another message with the id {post.id!r}"
                 raise RunConflictError(f"{why}. Give each message an id of its own.", run_id=known[1])
             return known[1]
+        if may_be_owed and (run.state.under_way or run.state.follows_calls):
+            may_be_owed = False
+            _deliver_due(store, conversation)
+            continue
         if not _is_over(run):
             if history:
                 raise busy_run(run.id)
@@ -226,6 +231,14 @@ def _deliver_all(run: Snapshot, root: log.Created) -> Snapshot:
             _deliver(store, root, run.id, call)
         amend(store, run.id, partial(decisions.delivered, call_id=call.id, now=time.time()))
     return Snapshot.load(store, run.id)
+
+
+def _deliver_due(store: Store, conversation: str) -> None:
+    """Post the later results that have come or timed out in any of its runs, as a worker would have."""
+    for info in reversed(store.find(conversation=conversation, waiting=True)):
+        if info.due_at is not None or any(wait.within for wait in info.waits):
+            run = Snapshot.load(store, info.id)
+            _deliver_all(run, run.state.created)
 
 
 def catch_up(run: Snapshot) -> Snapshot:

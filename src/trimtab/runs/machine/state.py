@@ -23,7 +23,7 @@ from trimtab.runs.machine.view import View
 
 REOPENABLE = ("output_limited", "answer_invalid", "budget_exhausted")
 MESSAGE_IDS_KEPT = 10_000
-_CHECKPOINT_VERSION = 2
+_CHECKPOINT_VERSION = 3
 """Raise this whenever `State` changes, or what a log folds to."""
 _CHECKPOINT_BYTES = 64_000
 _SET_ASIDE = Adjustment(
@@ -89,6 +89,8 @@ class State(Struct):
     """The ids of the messages that the next run has taken over."""
     has_own_config: bool = False
     """False while `config` is that of the run before it in a conversation."""
+    follows_calls: bool = False
+    """Whether any earlier run of its conversation ended with a call under way."""
 
     @property
     def closed(self) -> bool:
@@ -138,6 +140,7 @@ def begin(created: log.Created, before: State | None = None, *, plain: bool = Fa
         state.view, state.message_ids = before.view.copy(), before.message_ids.copy()
         state.config, state.unchecked_bytes = before.config, before.unchecked_bytes
         state.view.is_transcript = False
+        state.follows_calls = before.follows_calls or bool(before.under_way)
         _withhold_refused(state)
         for message in before.closing_notes():
             state.view.add(message)
