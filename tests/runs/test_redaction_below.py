@@ -1,4 +1,4 @@
-"""A message that is passed down to a sub-agent goes through that agent's own `redact`."""
+"""Whatever passes between an agent and its sub-agents goes through each `redact` on its way."""
 
 from unittest import mock
 
@@ -56,3 +56,22 @@ def test_one_that_it_inherits_is_not_applied_twice():
     assert chat.post("Wait").pending == []
     chat.send("Go on")
     assert "<Wait>" in str(model.bodies[-1]) and "<<Wait" not in str(model.bodies[-1])
+
+
+def exporter(**options):
+    model = Model(calls(("export", {})), lambda body: body["messages"][-1]["content"])
+    return model.agent(name="leaf", tools=[tt.tool(lambda: tt.Defer(), name="export")], **options)
+
+
+def hiding(word):
+    return lambda ctx, text: text.replace(word, "#")
+
+
+def test_a_sub_agent_alone_cannot_take_a_value_that_its_parent_would_redact():
+    leaf = exporter(store=tt.RunStore(":memory:"))
+    agent = above(leaf, "desk", store=leaf.store, redact=hiding("secret"))
+    [below] = agent.store.list(parent=agent.run("go").id)
+    with pytest.raises(tt.ConfigurationError, match="the agent at the top"):
+        leaf.load(below.id).provide("c1", "a secret")
+    agent.load(below.id).provide("c1", "a secret")
+    assert "a secret" not in str([*agent.store.export()])

@@ -114,11 +114,13 @@ class Decision:
         output, state = calls.output_of(value), Journal.read(self._store, self._run_id).state
         if state.config is None or not state.config.redacts:
             return output
-        if self._agent is None:
+        is_below = state.created.parent is not None
+        if self._agent is None or (is_below and self._agent.hooks.redact is None):
+            top = " A sub-agent's run must be loaded from the agent at the top." if is_below else ""
             raise ConfigurationError(
                 f"The results of run {self._root.id!r} pass through its agent's redact= before they are "
                 "stored, so that agent is needed here. Use agent.load(id), or name the agent to the "
-                "command."
+                f"command.{top}"
             )
         return self._agent.redacted_output(context_of(self._run_id, state.created.labels, None), output)
 
