@@ -75,3 +75,14 @@ def test_a_sub_agent_alone_cannot_take_a_value_that_its_parent_would_redact():
         leaf.load(below.id).provide("c1", "a secret")
     agent.load(below.id).provide("c1", "a secret")
     assert "a secret" not in str([*agent.store.export()])
+
+
+@pytest.mark.parametrize("through", ["the top run", "its own run"])
+def test_a_sub_agent_from_a_tools_function_can_be_given_a_value(through):
+    agent = above(exporter(redact=hiding("secret")), "desk", dynamic=True, store=":memory:")
+    run = agent.run("go")
+    [below] = agent.store.list(parent=run.id)
+    run.provide("c1/c1", "a secret") if through == "the top run" else agent.load(below.id).provide(
+        "c1", "a secret"
+    )
+    assert agent.resume(run.id).messages[2].parts[0].content == "a #"

@@ -30,6 +30,7 @@ from trimtab.core.request import FunctionTool, JsonSchema, ProviderTool, Setting
 from trimtab.core.tracebacks import hides_locals
 from trimtab.fit import resolve_intent
 from trimtab.runs.conversation import Conversation
+from trimtab.runs.decide import with_subagents
 from trimtab.runs.definition import UNNAMED, Definition, Hooks
 from trimtab.runs.driver.driver import awaiting, drive
 from trimtab.runs.driver.env import Env
@@ -302,6 +303,7 @@ class Agent(Generic[T_co]):
             check_agent(self.name, run.id, run.state.created.agent)
             return self._definition
         above = self._owner(Snapshot.load(run.store, parent))
+        above = above and with_subagents(above, run.store, run.id)
         found = [above.subagent(name) for name in above.tools] if above else []
         return next((each for each in found if each and each.name == run.state.created.agent), None)
 

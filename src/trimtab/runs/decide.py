@@ -5,21 +5,25 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
 
 from trimtab.core.errors import ConfigurationError, RunBusyError, StaleDecisionError
+from trimtab.core.process import finish
 from trimtab.core.text import well_formed
 from trimtab.runs import chain
-from trimtab.runs.definition import Definition, context_of
+from trimtab.runs.definition import Definition, HookError, context_of
+from trimtab.runs.driver.sync import Blocking, awaited
 from trimtab.runs.journal import Journal, Snapshot, amend, amend_undriven, cancel_subagents, lineage, read_log
 from trimtab.runs.machine import calls, decisions, log
 from trimtab.runs.machine.phases import CallState
 from trimtab.runs.machine.policy import Call
 from trimtab.runs.machine.standing import Need
 from trimtab.runs.machine.state import State, finished_calls
+from trimtab.runs.stores.protocol import Store
 from trimtab.schema.jsontext import dump, parse
 from trimtab.schema.values import InvalidValue
 
@@ -44,8 +48,9 @@ class Decision:
                 through = next((call for _, call in done if call.id == head), None)
             if through is None or through.child is None:
                 break
+            if self._agent is not None:
+                self._agent = with_subagents(self._agent, self._store, through.child).subagent(through.tool)
             self._run_id, self._id = through.child, rest
-            self._agent = self._agent and self._agent.subagent(through.tool)
             shown = shown and shown.children.get(through.child)
         self._seen = shown.state.calls.get(self._id) if shown else None
 
@@ -146,6 +151,21 @@ class Decision:
         if decisions.cut_off(Journal.read(store, run_id).state, 0):
             with suppress(RunBusyError):
                 amend_undriven(store, run_id, lambda state: decisions.cut_off(state, time.time()))
+
+
+def with_subagents(agent: Definition, store: Store, child: str) -> Definition:
+    """The agent with its tools, if these come from a function and the run `child` needs one's `redact`."""
+    if agent.hooks.tools is None or store.info(child) is None:
+        return agent
+    state = Journal.read(store, child).state
+    if state.config is None or not state.config.redacts:
+        return agent
+    context = context_of(state.created.parent or "", state.created.labels, None)
+    asked = replace(agent, hooks=replace(agent.hooks, system=None, client=None))
+    try:
+        return finish(asked.bound(context, None, partial(awaited, Blocking())))
+    except HookError:  # It has been logged. Approvals need no agent, and a value is refused.
+        return agent
 
 
 def cancel(seen: Snapshot, by: object) -> None:
