@@ -86,3 +86,15 @@ def test_a_sub_agent_from_a_tools_function_can_be_given_a_value(through):
         "c1", "a secret"
     )
     assert agent.resume(run.id).messages[2].parts[0].content == "a #"
+
+
+@pytest.mark.parametrize("through", ["the top run", "its own run"])
+def test_a_late_result_goes_through_every_redact_between_its_call_and_the_conversation(through):
+    middle = above(exporter(redact=hiding("pin")), "middle", redact=hiding("iban"))
+    chat = (agent := above(middle, "desk", store=":memory:", redact=hiding("card"))).conversation("c")
+    chat.send("go")
+    run, call_id = chat.send("Well?"), "c1/c1/c1"
+    if through == "its own run":
+        run, call_id = agent.load(agent.store.list(parent=agent.store.list(parent=run.id)[0].id)[0].id), "c1"
+    run.provide(call_id, "pin iban card").provide(call_id, "pin iban card")
+    assert chat.messages[-1].text.endswith("\n# # #")

@@ -100,9 +100,15 @@ class Decision:
             self._check_same_run(state)
             now = time.time()
             decisions.check_answer(state.calls.get(call_id), value)
-            if (events := decisions.provide(state, call_id, output, self._by, now)) is not None:
+            # A late result goes straight to the conversation, past the agents that would have redacted it.
+            given = self._for_those_above(state, output) if call_id in state.under_way else output
+            if (events := decisions.provide(state, call_id, given, self._by, now)) is not None:
                 return events
-            if decisions.was_provided(read_log(store, run_id), call_id, output):
+            stored = read_log(store, run_id)
+            if any(
+                decisions.was_provided(stored, call_id, each)
+                for each in (output, self._for_those_above(state, output))
+            ):
                 return []
             raise decisions.takes_no_value(state, run_id, call_id, now)
 
@@ -128,6 +134,12 @@ class Decision:
                 f"command.{top}"
             )
         return self._agent.redacted_output(context_of(self._run_id, state.created.labels, None), output)
+
+    def _for_those_above(self, state: State, output: log.Output) -> log.Output:
+        agent, context = self._agent, context_of(self._run_id, state.created.labels, None)
+        while agent is not None and (agent := agent.above) is not None:
+            output = agent.redacted_output(context, output)
+        return output
 
     def _decide(self, need: Need, decide: Callable[[State, CallState, float], log.Event]) -> None:
         def checked(state: State) -> list[log.Event]:

@@ -64,6 +64,8 @@ class Definition(Struct):
     """Its `tools` are the provider's own, which never become calls."""
     hooks: Hooks
     compact: Compact | None
+    above: Definition | None = None
+    """For a sub-agent with a `redact` of its own, the nearest agent above it that has another."""
 
     @property
     def is_dynamic(self) -> bool:
@@ -100,9 +102,11 @@ class Definition(Struct):
     def subagent(self, tool: str) -> Definition | None:
         """The agent behind one of its tools. With no `redact` of its own, it gets this agent's."""
         child: Definition | None = self.tools[tool].agent if tool in self.tools else None
-        if child is None or child.hooks.redact or not self.hooks.redact:
+        if child is None or not self.hooks.redact:
             return child
-        return replace(child, hooks=replace(child.hooks, redact=self.hooks.redact))
+        if child.hooks.redact not in (None, self.hooks.redact):
+            return replace(child, above=self)
+        return replace(child, hooks=replace(child.hooks, redact=self.hooks.redact), above=self.above)
 
     def redacted(self, context: Context, message: Message) -> Message:
         """A user's or a tool's message as it may be stored."""
