@@ -51,7 +51,7 @@ class Transcript:
                 told, self._is_writing = self.pause(), False
                 self._replies += 1
                 return told
-            case events.Restarted():
+            case events.Restarted() | events.RunStopped(outcome="answer_invalid"):
                 return self._void()
             case events.ToolFinished():
                 told_call, id = self._show(event.call), self.call_id(event.call)
