@@ -77,3 +77,21 @@ def test_a_page_of_a_result_fits_a_window_that_is_smaller_than_the_first_models(
     models = [SMALL, "openai-chat:gpt-4"] if window == "a fallback's" else SMALL
     run = Model(reply, retries=0).agent(models, tools=[dump], store=":memory:").run("go")
     assert (run.outcome, run.turns) == ("completed", 3)
+
+
+def test_a_fallbacks_overflow_does_not_shrink_the_first_models_window():
+    def reply(body):
+        if body["model"] == "gpt-4o-mini":
+            return status(503) if is_down else "reply " * 100
+        return "A summary." if is_summary(body) else OVERFLOW if len(json.dumps(body)) > 8000 else "ok"
+
+    model, is_down = Model(reply, retries=0), False
+    chat = model.agent([SMALL, "openai-chat:tiny"], name="desk", store=":memory:").conversation("c")
+    for n in range(11):
+        is_down = n == 10
+        assert chat.send("hello " * 100).outcome == "completed"
+    is_down = False
+    model.sent.clear()
+    for _ in range(20):
+        chat.send("hello " * 100)
+    assert len(model.sent) == 20

@@ -253,7 +253,7 @@ class AttemptFailed(Event, frozen=True, tag="attemptfailed"):
     ceiling: int | None = None
     """After an overflow: our estimate of the tokens that proved too many."""
     for_one_turn: bool = False
-    """The request held files, whose size is only guessed, so the ceiling says nothing of the window."""
+    """The ceiling says nothing of later turns: it is a fallback's, or rests on a guess at a file's size."""
 
 
 class Corrected(Event, frozen=True, tag="corrected"):

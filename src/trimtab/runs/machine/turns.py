@@ -220,9 +220,16 @@ def after_failure(
     retry, delay = (step.retry, step.delay) if isinstance(step, Again) else (state.retry.renewed(), 0)
     usage, cost = (error.billed.usage, error.billed.cost) if error.billed else (None, None)
     failed = log.AttemptFailed(now, log.Failure.of(error), retry, delay, usage, cost, ceiling)
-    if ceiling and state.view.has_media():
+    if ceiling and (state.view.has_media() or _has_left_a_known_window(state)):
         return [log.Upgraded(now, 4), replace(failed, for_one_turn=True)]
     return [failed] if ceiling else [failed, *_sequel(step, now)]
+
+
+def _has_left_a_known_window(state: State) -> bool:
+    """Whether a fallback is being asked, in place of a first model whose window need not be learnt."""
+    if not state.retry.target or state.config is None:
+        return False
+    return logged_setup(state.config).targets[0].capabilities.context_window is not None
 
 
 def in_next_batch(state: State, error: ModelError, step: Judgement, retries: int) -> Judgement:
