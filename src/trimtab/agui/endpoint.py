@@ -163,30 +163,29 @@ class _Visit:
 
     async def stream(self) -> AsyncIterator[str]:
         """The conversation so far, and then all that happens until it needs someone or has its answer."""
-        asked, encode = self._asked, EventEncoder().encode
-        yield encode(ag.RunStartedEvent(thread_id=asked.thread_id, run_id=asked.run_id))
-        yield await off_loop(lambda: "".join(map(encode, self._transcript.snapshot())))
+        yield _encoded([ag.RunStartedEvent(thread_id=self._asked.thread_id, run_id=self._asked.run_id)])
+        yield await off_loop(lambda: _encoded(self._transcript.snapshot()))
         said_at = time.monotonic()
         try:
             while (told := await off_loop(self._news)) is not None:
                 if told or time.monotonic() > said_at + _QUIET_SECONDS:
-                    yield "".join(map(encode, told)) or ": waiting\n\n"
+                    yield told or ": waiting\n\n"
                     said_at = time.monotonic()
                 await asyncio.sleep(POLL_SECONDS)
             end = await off_loop(self._end)
         except TrimtabError as error:
             warn("The conversation %r can no longer be followed: %s", self._chat.id, error)
             end = ag.RunErrorEvent(message="The conversation cannot be read.", code=error.code)
-        yield "".join(map(encode, [*self._transcript.pause(), end]))
+        yield _encoded([*self._transcript.pause(), end])
 
-    def _news(self) -> list[ag.BaseEvent] | None:
+    def _news(self) -> str | None:
         if (found := self._follower.look()) is None:
             return None
         transcript, told = self._transcript, []
         for _, event in found:
             pause, news = transcript.pause(), transcript.take(event)
-            told += pause + transcript.snapshot() if news is None else news
-        return told
+            told.append(_encoded(pause + transcript.snapshot() if news is None else news))
+        return "".join(told)
 
     def _end(self) -> ag.BaseEvent:
         run = self._latest()
@@ -208,6 +207,10 @@ class _Visit:
             outcome=outcome,
             result={"waiting": waits} if waits else None,
         )
+
+
+def _encoded(events: list[ag.BaseEvent]) -> str:
+    return "".join(map(EventEncoder().encode, events))
 
 
 def _read(body: bytes) -> ag.RunAgentInput:

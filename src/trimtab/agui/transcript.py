@@ -25,9 +25,12 @@ class Transcript:
         return self._id(call.id.partition("/")[0])
 
     def snapshot(self) -> list[ag.BaseEvent]:
-        """Replace the browser's copy. A reply in progress is begun again, so that deltas can follow."""
+        """Replace the browser's copy. A reply in progress is begun again, so that deltas can follow.
+
+        It holds the messages themselves, so encode it before the next `take`.
+        """
         draft = self._reply if self._is_writing else None
-        whole = [each.model_copy(deep=True) for each in self.messages.values() if each is not draft]
+        whole = [each for each in self.messages.values() if each is not draft]
         told: list[ag.BaseEvent] = [ag.MessagesSnapshotEvent(messages=whole)]
         if draft is not None:
             told.append(ag.TextMessageStartEvent(message_id=draft.id, role="assistant"))
