@@ -33,11 +33,13 @@ from trimtab.runs.map.items import Items, is_in_batch, stored_runs
 from trimtab.runs.map.money import Estimate, Estimator
 from trimtab.runs.map.progress import MapProgress
 from trimtab.runs.run import Run
+from trimtab.runs.stores.protocol import RunInfo
 
 Prompter = Callable[[], str | Message]
 """Makes a row's prompt, reading its attachments."""
 _LOT = 10_000
 _SAMPLES = 200
+_FEW = 1000
 
 
 class _Try(NamedTuple):
@@ -203,6 +205,16 @@ class MapJob:
     def _is_answered(self, key: str) -> bool:
         return self._last(key).outcome == "completed"
 
+    def _stored(self) -> Iterator[RunInfo]:
+        """The prompts' runs, and perhaps others of the job.
+
+        A few prompts are each looked up, as the job may have far more runs. Many are read in 256 pages, by
+        the first two digits of their keys.
+        """
+        store = self._agent.store.backend
+        for start in self._tries if len(self._tries) <= _FEW else sorted({key[:2] for key in self._tries}):
+            yield from stored_runs(store, "map", self._id, start)
+
     def _look(self) -> None:
         """Read how the prompts' runs stand, and what each round has cost."""
         self._costs: dict[int, Decimal] = defaultdict(Decimal)
@@ -211,7 +223,7 @@ class MapJob:
         """The runs that wait for a batch, and what each has cost so far."""
         for key in self._tries:
             self._tries[key] = ()
-        for info in stored_runs(self._agent.store.backend, "map", self._id):
+        for info in self._stored():
             name, _, suffix = info.id.partition("/")[2].partition(".")
             key, _, number = name.partition("~")
             if key in self._tries:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import time
 import zlib
 from collections.abc import AsyncIterator, Iterator
+from itertools import takewhile
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -34,6 +35,7 @@ from trimtab.runs.stores.protocol import Store, unknown_run
 Followed = tuple[str, RunEvent]
 """An event, and the cursor from which to go on after it."""
 POLL_SECONDS = 0.05
+_RUNS_AT_ONCE = 50
 
 
 class _Cursor(Struct):
@@ -118,16 +120,25 @@ class Follower:
                 new, place.shown, place.checksum = text[place.shown :], len(text), _checksum(text)
                 return [(str(place), TextDelta(new))]
         if state.closed and self._is_conversation and store.info(log.run_of(self._id, place.run + 1)):
-            if store.read(run_id, size):
-                return []
-            self._place, self._state = _Cursor(place.run + 1), None
-            return self.look()
+            return [] if store.read(run_id, size) else self._next_runs()
         if self._waits or info is None or info.status not in ("finished", "suspended"):
             return []
         now = Snapshot.load(store, run_id)
         is_idle = now.state.events == size and now.standing.status in ("finished", "suspended")
         is_passed_on = self._is_conversation and state.closed and state.inbox
         return None if is_idle and not (is_passed_on and "uncertain" not in now.standing.needs) else []
+
+    def _next_runs(self) -> list[Followed]:
+        """Go on to the conversation's next runs, many at a time."""
+        first, told = self._place.run + 1, []
+        ids = [log.run_of(self._id, number) for number in range(first, first + _RUNS_AT_ONCE)]
+        # The logs are read last, so each run that has a next one is whole.
+        infos = self._store.infos(ids)
+        logs = self._store.read_many(list(infos))
+        for number, id in enumerate(takewhile(logs.__contains__, ids), first):
+            self._place, self._state, self._created_at = _Cursor(number), None, infos[id].created_at
+            told += [each for event in log.decode(id, logs[id]) for each in self._take(id, event)]
+        return told
 
     def _take(self, run_id: str, event: log.Event) -> list[Followed]:
         place = self._place

@@ -277,15 +277,20 @@ class Snapshot(Struct, frozen=True):
     def of(cls, journal: Journal, *, driven: bool = False, at: float | None = None) -> Snapshot:
         """It reads the store only for sub-agents. Do not use the journal afterwards."""
         state, at, children = journal.state, at or time.time(), {}
-        for child in subagents_of(state) + [call.child for call in state.under_way.values() if call.child]:
+        below = subagents_of(state) + [call.child for call in state.under_way.values() if call.child]
+        infos = journal.store.infos(below) if below else {}
+        for child in below:
             with suppress(UnknownRunError):
-                children[child] = cls.load(journal.store, child, at)
+                children[child] = cls.load(journal.store, child, at, infos.get(child))
         whole = standing(summary(state), {id: child.standing for id, child in children.items()}, at, driven)
         return cls(journal.store, journal.run_id, state, journal.last, at, driven, children, whole)
 
     @classmethod
-    def load(cls, store: Store, run_id: str, at: float | None = None) -> Snapshot:
-        info = store.info(run_id)
+    def load(
+        cls, store: Store, run_id: str, at: float | None = None, info: RunInfo | None = None
+    ) -> Snapshot:
+        """`info` spares a query, if the caller has just read it."""
+        info = info or store.info(run_id)
         journal = Journal.read(store, run_id, info)
         # A log that has grown since `info` was read had a driver then.
         driven = info is None or info.status == "working" or journal.size > info.events

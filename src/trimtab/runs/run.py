@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from decimal import Decimal
@@ -40,7 +41,7 @@ class Run(Generic[T_co]):
     __slots__ = (
         *("id", "agent", "status", "outcome", "usage", "cost", "turns", "dropped", "text"),
         *("labels", "conversation"),
-        *("_store", "_agent", "_size", "_snapshot", "_end", "_answer", "_message"),
+        *("_store", "_agent", "_size", "_snapshot", "_end", "_answer", "_message", "_model", "_seconds"),
     )
 
     def __init__(self, snapshot: Snapshot, agent: Definition | None, *, slim: bool = False) -> None:
@@ -50,6 +51,7 @@ class Run(Generic[T_co]):
         self._snapshot = None if slim and not (state.calls or state.under_way) else snapshot
         self._end, self._answer = state.end, _UNREAD
         self._message: str | None = None
+        self._model, self._seconds = _last_model(state), state.seconds
         self.id: str = snapshot.id
         self.agent: str = state.created.agent
         self.status: Status = snapshot.standing.status
@@ -288,6 +290,13 @@ def stored_answer(run: Run[Any]) -> str | msgspec.Raw | None:
         return None
     typed = run._end.answer
     return run.text if typed is None else msgspec.Raw(msgspec.json.format(typed, indent=-1))
+
+
+def _last_model(state: State) -> str | None:
+    for message in reversed(state.view.messages):
+        if origin := message.origin:
+            return sys.intern(f"{origin.provider}:{origin.model}")
+    return None
 
 
 def batch_advice(batch: log.Batched) -> str:

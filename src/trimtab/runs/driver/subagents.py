@@ -55,7 +55,7 @@ class Family:
         state, root = self._journal.state, self._root
         if self._parent is not None and self._parent.cancelled():
             return decisions.cancel(state, None, now)
-        if root.state.created.conversation is not None:
+        if root.state.created.conversation is not None and _may_have_a_message(root):
             for posted in Journal.read(root.store, root.run_id).state.steering:
                 if not state.closed and posted.id not in state.message_ids:
                     return decisions.hear(state, self._from_the_top(posted))
@@ -131,3 +131,11 @@ class Family:
             return calls.subagent_broke(call, f"could not run: {job.error}", now)
         warn("The sub-agent %s raised", call.tool, error=job.error)
         return calls.subagent_broke(call, f"raised {type(job.error).__name__}.", now)
+
+
+def _may_have_a_message(root: Journal) -> bool:
+    """Asks only what is new in a driven run's log, which spares each of its sub-agents reading all of it."""
+    size = root.size  # Its driver goes on meanwhile, so this comes first.
+    if root.state.steering:
+        return True
+    return log.Posted in map(type, log.decode(root.run_id, root.store.read(root.run_id, size)))

@@ -208,7 +208,7 @@ class Map:
 
     def _open_cap(self, items: Items) -> None:
         if self.cap is not None:
-            earlier = list(stored_runs(self._env.store, self._agent.name, items.id))
+            earlier = stored_runs(self._env.store, self._agent.name, items.id)
             in_batches = {info.id: info.cost for info in earlier if is_in_batch(info)}
             self.cap.open(self._agent, self._env, (info.cost for info in earlier), in_batches)
 

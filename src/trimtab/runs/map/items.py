@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
@@ -22,7 +21,6 @@ from trimtab.runs.stores.protocol import RunInfo, Store
 
 Prompts = Iterable[Prompt] | Mapping[Any, Prompt]
 CHUNK = 1000
-_PAGE = 25_000
 
 
 class Items(Struct, frozen=True):
@@ -92,7 +90,7 @@ class Items(Struct, frozen=True):
                 new, info = self.opening(agent, id), infos.get(id)
                 new.follow_on(store) if info is None else new.check(info)
                 is_asked = info and (info.outcome not in (None, "failed") or is_in_batch(info))
-                found = Snapshot.load(store, id) if is_asked else None
+                found = Snapshot.load(store, id, info=info) if is_asked else None
                 if found and not (found.state.closed or found.state.batch):
                     found = None  # Someone else has just taken it further.
                 yield new, info, found if found and question.is_settled_by(found) else None
@@ -102,13 +100,9 @@ def is_in_batch(info: RunInfo) -> bool:
     return any(wait.kind == "batch" for wait in info.waits)
 
 
-def stored_runs(store: Store, agent: str, id: str) -> Iterator[RunInfo]:
-    """Every run that the map of this id has made, read a page at a time."""
-    for offset in itertools.count(0, _PAGE):
-        found = store.find(agent=agent, prefix=f"{id}/", limit=_PAGE, offset=offset)
-        yield from current(store, found)
-        if len(found) < _PAGE:
-            return
+def stored_runs(store: Store, agent: str, id: str, start: str = "") -> list[RunInfo]:
+    """The runs that the map of this id has made, for the keys that begin with `start`."""
+    return current(store, store.find(agent=agent, prefix=f"{id}/{start}"))
 
 
 class _Question:

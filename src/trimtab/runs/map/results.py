@@ -99,9 +99,5 @@ def answer_values(answer: Any, fields: Sequence[str]) -> list[Any]:
 
 def stats(run: Run[Any]) -> list[Any]:
     """The values of `STATS`. The model is the one that gave the last reply, which may be a fallback."""
-    state = fold(run.events)
-    said = state.view.messages[1:]
-    origin = next((each.origin for each in reversed(said) if each.origin), None)
-    model = f"{origin.provider}:{origin.model}" if origin else None
     cost = None if run.cost is None else float(run.cost)
-    return [model, run.usage.input_tokens, run.usage.output_tokens, cost, round(float(state.seconds), 3)]
+    return [run._model, run.usage.input_tokens, run.usage.output_tokens, cost, round(float(run._seconds), 3)]

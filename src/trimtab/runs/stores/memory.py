@@ -3,8 +3,9 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import islice
 from math import inf
 from typing import Unpack
 from weakref import WeakValueDictionary
@@ -221,13 +222,16 @@ class MemoryStore(Store):
         with self._lock:
             entries = list(self._children.get(filters.get("parent"), {}).values())
         conversation, labels = filters.get("conversation"), (filters.get("labels") or {}).items()
-        infos = [
+        prefix, before = filters.get("prefix") or "", filters.get("updated_before")
+        # These are lazy, since each message to a conversation asks for just its latest run.
+        infos = (
             entry.info()
             for entry in reversed(entries)
-            if conversation in (None, entry.run.conversation) and labels <= entry.run.labels.items()
-        ]
-        before = filters.get("updated_before")
-        found = [
+            if entry.run.id.startswith(prefix)
+            and conversation in (None, entry.run.conversation)
+            and labels <= entry.run.labels.items()
+        )
+        found: Iterable[RunInfo] = (
             info
             for info in infos
             if filters.get("agent") in (None, info.agent)
@@ -238,13 +242,12 @@ class MemoryStore(Store):
             and filters.get("map") in (None, info.map or "")
             and (info.waiting or not filters.get("waiting"))
             and not (info.outcome and filters.get("unfinished"))
-            and info.id.startswith(filters.get("prefix") or "")
             and (before is None or info.updated_at < before)
-        ]
+        )
         if conversation is None:
-            found.sort(key=lambda info: info.created_at, reverse=True)
+            found = sorted(found, key=lambda info: info.created_at, reverse=True)
         limit, offset = page(filters)
-        return found[offset : offset + limit]
+        return list(islice(found, offset, offset + limit))
 
     def count_items(self, **filters: Unpack[Filters]) -> Sequence[Alike]:
         groups: dict[tuple[str, str, Status, Outcome | None, str | None], list[RunInfo]] = {}

@@ -111,6 +111,11 @@ class SqlStore(Store):
             where.append(
                 f"key IN (SELECT run FROM trimtab_labels WHERE name = :name{n} AND value = :value{n})"
             )
+        if (prefix := filters.get("prefix")) and prefix[-1] < "~" and filters.get("limit") is None:
+            # All matches are wanted, so the index of ids serves. For just the newest, that by age is better.
+            # The bound ends in ASCII, which a database in any encoding has.
+            where.append("id >= :prefix AND id < :past")
+            values["past"], is_narrow = prefix[:-1] + chr(ord(prefix[-1]) + 1), True
         if filters.get("parent") is None:
             # The odd form keeps the planner from the index of all runs by age, when a narrower one serves.
             is_narrow |= any(map(filters.get, ("map", "labels", "conversation")))
