@@ -279,7 +279,9 @@ def delete(
     opened = open_existing(store)
     if (chosen := _selected(opened, ids, filters)) is None:
         raise click.UsageError("Name the runs to delete, or pass --label or --conversation.")
-    for run in map(opened.load, chosen):
+    # A run that has ended and waits for nothing needs no look at its log.
+    done = {id for id, info in opened.backend.infos(chosen).items() if info.outcome and not info.waits}
+    for run in (opened.load(id) for id in chosen if id not in done):
         if not force and (run.status != "finished" or run.uncertain):
             why = "has an uncertain call" if run.uncertain else f"is {run.status}"
             raise RunConflictError(
