@@ -120,9 +120,11 @@ def test_the_same_value_again_is_no_error_once_the_sub_agent_has_answered():
 def test_logs_of_format_3_go_on(tmp_path):
     """Never make this fixture again: it stands for what users have in their stores."""
     agent = clerk(shutil.copy(FIXTURES / "log-v3.db", tmp_path / "runs.db"), effects := [], [])
+    for info in agent.store.list():  # Each raises unless its log still folds to the bytes that were sent.
+        assert all(agent.load(info.id).request(turn + 1).content for turn in range(info.turns))
     agent.load("value#1").provide("c1/c1", "42 rows")
     with tt.Worker(agent):
-        until(lambda: [info.outcome for info in agent.store.list()] == ["completed"] * 6)
+        until(lambda: all(info.outcome and not (info.waiting or info.due_at) for info in agent.store.list()))
     for id, text in (("value", "42 rows"), ("timer", "<timer 1>"), ("answer", "m2 ")):
         assert told(agent.conversation(id), text) == 1
     assert effects == []

@@ -181,7 +181,7 @@ def _next_run(
         new.created, conversation=conversation, number=number, after=after, message_ids=ids, carried=carried
     )
     if before and cut_off_effects(before.calls.values()):
-        created = replace(created, format=4)  # An older release would leave these out of its summaries.
+        created = replace(created, format=3)  # An older release would leave these out of its summaries.
     # Two senders of the same words are two messages, so the nonce is what tells their runs apart.
     run = replace(new.run, conversation=conversation, fingerprint=created.nonce)
     return Opening(replace(run, follows=before.created.run) if before else run, created, True, before)

@@ -101,7 +101,7 @@ class Asker:
         """Shorten the view as far as that is free, and record that a request is about to go."""
         journal = self._journal
         while isinstance(edit := self._next_edit(journal.state.view.ceiling, now), log.SetAside):
-            journal.add([log.Upgraded(now, 4), edit] if edit.late else [edit])
+            journal.add([log.Upgraded(now, 3), edit] if edit.late else [edit])
             journal.add(checkpoint(journal.state, now))
         self._summary = edit
         if not journal.state.asking:

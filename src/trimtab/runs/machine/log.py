@@ -20,7 +20,7 @@ from trimtab.runs.machine.view import View
 
 FORMAT = 2
 """What a new log begins as."""
-NEWEST_FORMAT = 4
+NEWEST_FORMAT = 3
 """A log moves to this only once it needs to, so that an older release can still read all the others."""
 Outcome = Literal[
     "completed",
@@ -154,9 +154,9 @@ class Configured(Event, frozen=True, tag="configured"):
 class Upgraded(Event, frozen=True, tag="upgraded"):
     """What follows would be misread by a release that knows only an older format, so that must refuse it.
 
-    In format 3, a sub-agent's call can be left under way, and an answer is passed down to sub-agents.
-    In format 4, a late result can be set aside, a ceiling can be for one turn, and a run that begins in it
-    lists as effects the calls that the end of the run before it cut off.
+    In format 3, a sub-agent's call can be left under way, an answer is passed down to sub-agents, a late
+    result can be set aside, and a ceiling can be for one turn. A run that begins in it also lists, as
+    effects, the calls that the end of the run before it cut off.
     """
 
     format: int

@@ -23,7 +23,7 @@ from trimtab.runs.machine.view import View
 
 REOPENABLE = ("output_limited", "answer_invalid", "budget_exhausted")
 MESSAGE_IDS_KEPT = 10_000
-_CHECKPOINT_VERSION = 3
+_CHECKPOINT_VERSION = 2
 """Raise this whenever `State` changes, or what a log folds to."""
 _CHECKPOINT_BYTES = 64_000
 _SET_ASIDE = Adjustment(
@@ -144,7 +144,7 @@ def begin(created: log.Created, before: State | None = None, *, plain: bool = Fa
         _withhold_refused(state)
         for message in before.closing_notes():
             state.view.add(message)
-        for tool, line in phases.cut_off_effects(before.calls.values()) if created.format >= 4 else ():
+        for tool, line in phases.cut_off_effects(before.calls.values()) if created.format >= 3 else ():
             state.view.add_effect(tool, line)
     # The task is what the user said last, with the first message of a history that was passed whole.
     users = [n for n, each in enumerate(created.messages, state.view.said) if each.role == "user"]

@@ -221,7 +221,7 @@ def after_failure(
     usage, cost = (error.billed.usage, error.billed.cost) if error.billed else (None, None)
     failed = log.AttemptFailed(now, log.Failure.of(error), retry, delay, usage, cost, ceiling)
     if ceiling and (state.view.has_media() or _has_left_a_known_window(state)):
-        return [log.Upgraded(now, 4), replace(failed, for_one_turn=True)]
+        return [log.Upgraded(now, 3), replace(failed, for_one_turn=True)]
     return [failed] if ceiling else [failed, *_sequel(step, now)]
 
 
