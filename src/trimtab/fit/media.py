@@ -81,7 +81,7 @@ def fit_media(
         return messages, ()
     rest = iter(problems)
     fitted = [_rewritten(message, [next(rest) for _ in files_of(message)]) for message in messages]
-    return fitted, tuple(each for n, each in enumerate(adjustments) if each not in adjustments[:n])
+    return fitted, tuple(dict.fromkeys(adjustments))
 
 
 def files_of(message: Message) -> tuple[_File, ...]:

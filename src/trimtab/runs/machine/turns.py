@@ -13,7 +13,7 @@ from trimtab.client.retry import Again
 from trimtab.client.setup import Setup, Target
 from trimtab.core.messages import Dialect, Message
 from trimtab.core.model_errors import ContextOverflowError, ModelError
-from trimtab.core.response import Refusal, Response, Usage
+from trimtab.core.response import Adjustment, Refusal, Response, Usage
 from trimtab.core.text import well_formed
 from trimtab.fit import ANSWER_SETTINGS, ModelCapabilities
 from trimtab.runs.machine import log
@@ -171,7 +171,7 @@ def after_reply(
         response.usage,
         round(seconds, 3),
         response.cost,
-        tuple([new for new in response.adjustments if new not in state.adjustments]),
+        response.adjustments and _unlogged(response.adjustments, state),
         arguments,
         isinstance(step, (Again, ModelError)),
         retry,
@@ -271,3 +271,9 @@ def clock_stepped(seconds: float, now: float) -> list[log.Event]:
 def ended(now: float, outcome: log.Outcome, why: str) -> log.Ended:
     """An end with no answer."""
     return log.Ended(now, outcome, failure=log.Failure(well_formed(why)))
+
+
+def _unlogged(adjustments: tuple[Adjustment, ...], state: State) -> tuple[Adjustment, ...]:
+    """A long run can have one for each file that no longer fits, so they are looked up in a set."""
+    logged = set(map(log.encode, state.adjustments))
+    return tuple([each for each in adjustments if log.encode(each) not in logged])
