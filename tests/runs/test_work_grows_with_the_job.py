@@ -7,9 +7,12 @@ import pytest
 
 import trimtab as tt
 from tests.support.agents import Model, calls
+from trimtab.fit import media
+from trimtab.runs.driver import reader
 from trimtab.runs.machine import log
 from trimtab.runs.stores import memory
 from trimtab.runs.stores.sqlite_file import SqliteFile
+from trimtab.testing import ScriptedModel, call
 
 
 @contextmanager
@@ -87,3 +90,55 @@ def test_all_runs_with_a_prefix_are_found_with_no_look_at_the_others(tmp_path):
     steps = []
     agent.store.backend._file.use(lambda db: db.set_progress_handler(lambda: steps.append(None), 1))
     assert len(agent.store.list(prefix="job/12")) == 11 and len(steps) < 2000
+
+
+def test_a_follower_goes_on_from_a_checkpoint_before_its_cursor():
+    @tt.tool(read_only=True)
+    def look(n: int) -> str:
+        return f"{n} " * 20_000
+
+    steps = iter([*[call(look, n) for n in range(40)], "done"])
+    model = ScriptedModel(*[lambda body: next(steps) if "tools" in body else "A summary."] * 100)
+    agent = tt.Agent(model.name, client=model.client, tools=[look], compact=tt.Compact(at=1000))
+    told = list((run := agent.run("go")).follow())
+    for at in range(len(told) - 20, len(told)):
+        assert list(run.follow(told[at][0])) == told[at + 1 :]
+    with counting(log, "_decode") as decoded:
+        assert list(run.follow(told[-2][0])) == told[-1:]
+    assert len(decoded) < 30 < len(run.events) / 4
+    with pytest.raises(tt.UnknownRunError, match="deleted"):
+        list(run.follow(told[-2][0].rpartition(".")[0] + ".1"))
+
+
+def test_paging_through_a_result_reads_the_log_once():
+    @tt.tool(read_only=True)
+    def look() -> str:
+        return "".join(f"{n:09}," for n in range(10_000))
+
+    pages = [call("read_set_aside", id="m2", offset=n * 10_000) for n in range(10)]
+    model = ScriptedModel(call(look), *pages, "done")
+    agent = tt.Agent(model.name, client=model.client, tools=[look], limits=tt.Limits(tool_result_bytes=2000))
+    with counting(reader, "read_log") as reads:
+        results = [each.parts[0].content for each in agent.run("go").messages if each.role == "tool"]
+    assert [each[:9] for each in results[1:]] == [f"{n * 1000:09}" for n in range(10)] and len(reads) == 1
+
+
+def test_files_that_are_left_out_are_not_each_compared_with_all_the_others(monkeypatch):
+    compared = []
+
+    class Counted(tt.Adjustment, frozen=True):
+        def __eq__(self, other):
+            compared.append(None)
+            return super().__eq__(other)
+
+        def __hash__(self):
+            return super().__hash__()
+
+    @tt.tool(read_only=True)
+    def save(n: int) -> object:
+        return ["Saved.", tt.Attachment("application/zip", b"PK", name=f"{n}.zip")]
+
+    monkeypatch.setattr(media, "Adjustment", Counted)
+    model = ScriptedModel(*[call(save, n) for n in range(30)], "done")
+    run = tt.Agent(model.name, client=model.client, tools=[save]).run("go")
+    assert [each.field for each in run.adjustments].count("history.attachments") == 30 > len(compared)

@@ -26,11 +26,11 @@ from trimtab.runs.events import (
     RunStopped,
     announce,
 )
-from trimtab.runs.journal import Snapshot
+from trimtab.runs.journal import Snapshot, at_checkpoint
 from trimtab.runs.machine import log
 from trimtab.runs.machine.standing import summary
 from trimtab.runs.machine.state import State, apply, begin
-from trimtab.runs.stores.protocol import Store, unknown_run
+from trimtab.runs.stores.protocol import RunInfo, Store, unknown_run
 
 Followed = tuple[str, RunEvent]
 """An event, and the cursor from which to go on after it."""
@@ -107,6 +107,7 @@ class Follower:
             if self._state is not None and info.created_at != self._created_at:
                 raise _deleted(run_id)
             self._created_at = info.created_at
+            self._state = self._state or self._shortcut(info)
         size = self._state.events if self._state else 0
         if info is not None and info.events > size:
             events = log.decode(run_id, store.read(run_id, size))
@@ -127,6 +128,11 @@ class Follower:
         is_idle = now.state.events == size and now.standing.status in ("finished", "suspended")
         is_passed_on = self._is_conversation and state.closed and state.inbox
         return None if is_idle and not (is_passed_on and "uncertain" not in now.standing.needs) else []
+
+    def _shortcut(self, info: RunInfo) -> State | None:
+        """The state at the run's checkpoint, if the cursor is of this very run and is past that."""
+        start = at_checkpoint(self._store, info) if info.checkpoint < self._place.event else None
+        return start[0] if start and _checksum(start[0].created.nonce) == self._place.nonce else None
 
     def _next_runs(self) -> list[Followed]:
         """Go on to the conversation's next runs, many at a time."""

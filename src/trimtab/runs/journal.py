@@ -188,6 +188,11 @@ def _start_of(store: Store, info: RunInfo, kept: _Kept | None) -> tuple[State, l
         records = store.read(info.id, kept.state.events - 1)
         if records[:1] == [kept.last]:
             return kept.state.copy(), records
+    return at_checkpoint(store, info)
+
+
+def at_checkpoint(store: Store, info: RunInfo) -> tuple[State, list[bytes]] | None:
+    """The state at a run's latest checkpoint, with that event and those that follow."""
     if info.checkpoint and (records := store.read(info.id, info.checkpoint)):
         if (state := restore(log.decode(info.id, records[:1])[0])) is not None:
             return state, records

@@ -1,5 +1,8 @@
 """The tool with which a model reads back what compaction has set aside. It reads only the log."""
 
+from functools import lru_cache
+from itertools import islice
+
 from trimtab.core.errors import ToolError
 from trimtab.core.messages import Attachment, Message, ToolResult
 from trimtab.runs.journal import Journal, read_log
@@ -17,17 +20,25 @@ def reader(journal: Journal, compact: Compact | None) -> ToolSpec:
     store, created = journal.store, journal.state.created
     run_ids = [*(log.run_of(created.conversation, n) for n in range(1, created.number)), journal.run_id]
 
-    def read(id: str, offset: int = 0, find: str | None = None) -> object:
-        logs, limit = (read_log(store, each) for each in run_ids), page_bytes(journal.state, compact)
-        if id == "effects":
-            lines = [line for events in logs for line in _effects_in(events)]
-            return compaction.page("\n".join(lines), offset, find, limit)
-        said = (message for events in logs for message in fold(events, plain=True).transcript())
-        for number, message in enumerate(said):
+    @lru_cache(maxsize=4)  # A model reads a long result page by page.
+    def result_of(id: str) -> ToolResult:
+        said = (
+            message for each in run_ids for message in fold(read_log(store, each), plain=True).transcript()
+        )
+        # Any that follow are notes for the calls in hand, whose results will take their numbers.
+        for number, message in enumerate(islice(said, journal.state.view.said)):
             if id == f"m{number}" and (result := _result_in(message)) is not None:
-                page = compaction.page(result.content, offset, find, limit)
-                return [page, *result.attachments] if result.attachments else page
+                return result
         raise ToolError(f"There is no result with the id {id!r}. Use the id from its note, such as 'm12'.")
+
+    def read(id: str, offset: int = 0, find: str | None = None) -> object:
+        limit = page_bytes(journal.state, compact)
+        if id == "effects":
+            lines = [line for each in run_ids for line in _effects_in(read_log(store, each))]
+            return compaction.page("\n".join(lines), offset, find, limit)
+        result = result_of(id)
+        page = compaction.page(result.content, offset, find, limit)
+        return [page, *result.attachments] if result.attachments else page
 
     return spec_of(tool(read, schema=compaction.READER_TOOL, read_only=True))
 
