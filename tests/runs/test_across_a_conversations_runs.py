@@ -89,3 +89,13 @@ def test_with_no_worker_the_next_send_brings_a_timer_that_has_run_out(store_url,
         assert late.endswith("Time is up.") and last == "Well?"
         chat.send("Thanks.")
     assert model.sent[-1].count(b"Time is up.") == 1
+
+
+def test_deferred_calls_are_listed_oldest_first():
+    def export(report: str) -> tt.Defer:
+        return tt.Defer()
+
+    model = Model(calls(("export", {"report": "a"})), calls(("export", {"report": "b"})))
+    chat = model.agent(tools=[export]).conversation("c")
+    chat.send("One.")
+    assert [call.arguments["report"] for call in chat.send("Another.").deferred] == ["a", "b"]

@@ -322,7 +322,7 @@ class Snapshot(Struct, frozen=True):
         if need not in self.standing.needs:
             return
         state, closed = self.state, closed or self.state.closed
-        for call in (state.calls | state.under_way).values():
+        for call in (state.under_way | state.calls).values():
             if call.child in self.children:
                 yield from self.children[call.child].calls(need, f"{prefix}{call.id}/", closed)
             elif need == need_of(call.wait, closed and call.id not in state.under_way, self.at, self.driven):
