@@ -72,3 +72,50 @@ def test_a_stream_that_is_closed_first_sends_nothing():
         stream = client.stream(CHAT, "Hi")
         stream.close()
         assert (list(stream), server.calls) == ([], [])
+
+
+@pytest.mark.parametrize("awaits", [False, True])
+def test_no_attempt_follows_a_close_that_came_before_the_reply_began(awaits):
+    def busy(request):
+        if awaits:
+            asyncio.run_coroutine_threadsafe(stream.aclose(), loop).result()
+        else:
+            stream.close()
+        return 503, {"retry-after": "0"}, b"{}"
+
+    async def main():
+        nonlocal loop
+        loop = asyncio.get_running_loop()
+        return [event async for event in stream]
+
+    loop = None
+    with scripted(busy, busy, busy) as (client, server):
+        stream = (client.astream if awaits else client.stream)(CHAT, "Hi")
+        assert (asyncio.run(main()) if awaits else list(stream), len(server.calls)) == ([], 1)
+
+
+def test_an_agents_stream_from_another_task():
+    async def read(stream):
+        return [event async for event in stream]
+
+    async def main():
+        async with tt.Agent(CHAT, client=client).astream("Hi") as stream:
+            reader = asyncio.create_task(read(stream))
+            await asyncio.to_thread(until, lambda: server.calls)
+            await stream.aclose()
+            await asyncio.wait_for(reader, 10)
+        return stream.run
+
+    with scripted(silent_after()) as (client, server):
+        assert asyncio.run(main()).status == "unattended"
+
+
+def test_an_agents_stream_from_another_thread():
+    def talk(request):
+        stream.close()
+        return 200, {}, iter([delta("Hello"), delta("again")])
+
+    with scripted(talk) as (client, server):
+        with tt.Agent(CHAT, client=client).stream("Hi") as stream:
+            assert not [event for event in stream if isinstance(event, tt.TextDelta)]
+        assert (stream.run.status, len(server.calls)) == ("unattended", 1)

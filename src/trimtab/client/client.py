@@ -184,7 +184,7 @@ class Client:
         hide_headers(settings)
         messages = tuple(as_messages(prompt))
         call = finish(self._preparer.prepare(model, answer, settings, awaits=False))
-        return Stream(lambda: BlockingExchange(finish(Exchange(call, messages, True, False).open())))
+        return Stream(lambda: BlockingExchange(Exchange(call, messages, True, False)), is_lazy=True)
 
     @overload
     def astream(
@@ -208,9 +208,9 @@ class Client:
 
         async def open() -> Exchange:
             call = await self._preparer.prepare(model, answer, settings, awaits=True)
-            return await Exchange(call, messages, True, True).open()
+            return Exchange(call, messages, True, True)
 
-        return AsyncStream(open)
+        return AsyncStream(open, is_lazy=True)
 
     def embed(
         self,

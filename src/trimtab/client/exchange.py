@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -47,11 +47,6 @@ class Exchange(Struct, eq=False):
         if self._response is None:
             raise unfinished()
         return self._response
-
-    async def open(self) -> Self:
-        """Make attempts until a stream connects, or a whole reply has come."""
-        await self.read()
-        return self
 
     async def read(self) -> Sequence[StreamEvent] | None:
         """Go on until there are events to show or an attempt connects. None once there is a response."""

@@ -36,9 +36,10 @@ class _Held(Struct):
 class Stream(Generic[T_co]):
     """A reply's events as they come. A `with` block sends the request, and frees the connection on exit."""
 
-    def __init__(self, open: Callable[[], Reply]) -> None:
+    def __init__(self, open: Callable[[], Reply], *, is_lazy: bool = False) -> None:
+        """A lazy reply connects at its first `read`, so it can be closed while it is still trying to."""
         self._held = _Held()
-        self._batches = _batches(open, self._held)
+        self._batches = _batches(open, is_lazy, self._held)
         self._events = chain.from_iterable(self._batches)
 
     def __enter__(self) -> Self:
@@ -71,9 +72,9 @@ class Stream(Generic[T_co]):
 class AsyncStream(Generic[T_co]):
     """`Stream`, for asyncio. Use it in an `async with` block."""
 
-    def __init__(self, open: Callable[[], Awaitable[AsyncReply]]) -> None:
+    def __init__(self, open: Callable[[], Awaitable[AsyncReply]], *, is_lazy: bool = False) -> None:
         self._held = _Held()
-        self._batches = _async_batches(open, self._held)
+        self._batches = _async_batches(open, is_lazy, self._held)
         self._events: Iterator[StreamEvent] = iter(())
 
     async def __aenter__(self) -> Self:
@@ -109,13 +110,14 @@ class AsyncStream(Generic[T_co]):
         return self._held.response()
 
 
-def _batches(open: Callable[[], Reply], held: _Held) -> Iterator[Sequence[StreamEvent]]:
+def _batches(open: Callable[[], Reply], is_lazy: bool, held: _Held) -> Iterator[Sequence[StreamEvent]]:
     """The first batch is empty, so that entering a stream waits only for the connection."""
     if held.is_closed:
         return
     held.reply = reply = open()
     try:
-        yield ()
+        if not is_lazy:
+            yield ()
         while not held.is_closed and (events := reply.read()) is not None:
             yield events
     except Exception:
@@ -126,11 +128,12 @@ def _batches(open: Callable[[], Reply], held: _Held) -> Iterator[Sequence[Stream
 
 
 async def _async_batches(
-    open: Callable[[], Awaitable[AsyncReply]], held: _Held
+    open: Callable[[], Awaitable[AsyncReply]], is_lazy: bool, held: _Held
 ) -> AsyncGenerator[Sequence[StreamEvent], None]:
     held.reply = reply = await open()
     try:
-        yield ()
+        if not is_lazy:
+            yield ()
         while not held.is_closed and (events := await reply.read()) is not None:
             yield events
     except Exception:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
+from inspect import CORO_CLOSED, getcoroutinestate
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from trimtab.core.errors import RunError
@@ -59,6 +60,8 @@ class RunStream(_RunStream[T]):
         except StopIteration as stop:
             return self._stopped(stop.value)
         except BaseException:
+            if self._waiter.detached and getcoroutinestate(self._driver) != CORO_CLOSED:
+                raise StopIteration from None  # It is being closed, and another thread is inside the driver.
             self._closed = True
             raise
         return event
@@ -67,7 +70,8 @@ class RunStream(_RunStream[T]):
         """Drop the model call, and wait for running tools, so that none becomes uncertain."""
         if self._driver is not None and not self._closed:
             self._waiter.detached = True
-            next(self)
+            if next(self, None) is None:
+                return  # Another thread is reading, and its loop will end.
         self._closed = True
 
     def __enter__(self) -> Self:
@@ -134,6 +138,7 @@ class AsyncRunStream(_RunStream[T]):
         self._closed = True
         if self._task is not None and not self._task.done():
             self._waiter.detach()
+            self._events.put_nowait(StopAsyncIteration())  # Another task may be waiting for an event.
             await asyncio.wait([self._task])
 
     async def __aenter__(self) -> Self:
