@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 import msgspec
 from msgspec.structs import replace
@@ -25,7 +24,7 @@ from trimtab.runs.identity import Opening
 from trimtab.runs.journal import Journal, read_log
 from trimtab.runs.machine import calls, log, turns
 from trimtab.runs.machine.phases import result_message
-from trimtab.runs.machine.state import State, finished_calls, fold
+from trimtab.runs.machine.state import State, effects_in, finished_calls, fold
 from trimtab.runs.stores.protocol import Store
 from trimtab.wire.batches import sendable
 
@@ -118,14 +117,17 @@ def fork(store: Store, run_id: str, turn: int, agent: str, id: str | None) -> Op
     has_next = not last.calls and last.view.messages[-1].role != "assistant"
     size = _size_before(run_id, events, turn, or_next=has_next)
     state = _state_after(store, events[:size])
-    earlier = [fold(each, plain=True).transcript() for each in _earlier(store, events[0])]
-    messages = [*chain(*reversed(earlier)), *fold(events[:size], plain=True).view.messages]
+    earlier = list(_earlier(store, events[0]))[::-1]
+    messages = [message for each in earlier for message in fold(each, plain=True).transcript()]
+    messages += fold(events[:size], plain=True).view.messages
     recorded: dict[str, tuple[log.Output, ...]] = {}
     # A call that was made more than once gets its results in order, beginning with those after the fork.
     for _, key, output in sorted(_results(store, events, agent), key=lambda found: found[0] < size):
         recorded[key] = (*recorded.get(key, ()), output)
-    view = state.view
-    is_whole = view.messages == messages and not view.offers_reader
+    # The view keeps only the latest effects, and the fork's model may ask to read them all.
+    effects = [line for each in (*earlier, events[:size]) for line in effects_in(each)]
+    view = replace(state.view, effects=effects, ceiling=None, ceiling_lapses=False)
+    is_whole = view.messages == messages and not (view.offers_reader or effects)
     origin = log.Fork(run_id, turn, recorded, None if is_whole else view, state.has_called)
     # Open calls are no danger here, as a fork repeats nothing unasked.
     new = Opening.of(agent, id, list(map(_closed, messages)), labels=state.created.labels)

@@ -8,8 +8,7 @@ from trimtab.core.messages import Attachment, Message, ToolResult
 from trimtab.runs.journal import Journal, read_log
 from trimtab.runs.machine import compaction, log
 from trimtab.runs.machine.limits import Compact
-from trimtab.runs.machine.phases import cut_off_effects, effect_line
-from trimtab.runs.machine.state import finished_calls, fold
+from trimtab.runs.machine.state import effects_in, fold
 from trimtab.runs.machine.turns import page_bytes
 from trimtab.runs.machine.view import LATE
 from trimtab.runs.tools import ToolSpec, spec_of, tool
@@ -34,19 +33,13 @@ def reader(journal: Journal, compact: Compact | None) -> ToolSpec:
     def read(id: str, offset: int = 0, find: str | None = None) -> object:
         limit = page_bytes(journal.state, compact)
         if id == "effects":
-            lines = [line for each in run_ids for line in _effects_in(read_log(store, each))]
+            lines = [line for each in run_ids for line in effects_in(read_log(store, each))]
             return compaction.page("\n".join(lines), offset, find, limit)
         result = result_of(id)
         page = compaction.page(result.content, offset, find, limit)
         return [page, *result.attachments] if result.attachments else page
 
     return spec_of(tool(read, schema=compaction.READER_TOOL, read_only=True))
-
-
-def _effects_in(events: list[log.Event]) -> list[str]:
-    lines, last = [effect_line(call) for _, call in finished_calls(events)], fold(events, plain=True)
-    cut_off = cut_off_effects(last.calls.values()) if last.closed else []
-    return [*filter(None, lines), *[line for _, line in cut_off]]
 
 
 def _result_in(message: Message) -> ToolResult | None:

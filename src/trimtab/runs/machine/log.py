@@ -91,7 +91,7 @@ class Fork(Struct, frozen=True, omit_defaults=True):
     recorded: dict[str, tuple[Output, ...]] = {}
     """The original's results, by agent, tool and arguments."""
     view: View | None = None
-    """What the original would have sent, if that was less than its transcript."""
+    """What the original would have sent, with all its effects. None if the transcript says as much."""
     has_called: bool = False
 
 

@@ -178,6 +178,15 @@ def finished_calls(events: Sequence[log.Event]) -> Iterator[tuple[int, CallState
             yield at, turn[event.call]
 
 
+def effects_in(events: Sequence[log.Event]) -> list[str]:
+    """A line for each call that may have changed something. A fork's begin with its original's."""
+    last = fold(events, plain=True)
+    inherited = fork.view.effects if (fork := last.created.fork) and fork.view else []
+    lines = [phases.effect_line(call) for _, call in finished_calls(events)]
+    cut_off = phases.cut_off_effects(last.calls.values()) if last.closed else []
+    return [*inherited, *filter(None, lines), *[line for _, line in cut_off]]
+
+
 def checkpoint(state: State, now: float) -> list[log.Event]:
     """A checkpoint, if reading one would be much less than reading what has been said since the last."""
     if state.calls or state.unchecked_bytes < _CHECKPOINT_BYTES:
