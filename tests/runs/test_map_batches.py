@@ -13,6 +13,7 @@ import pytest
 import trimtab as tt
 from tests.support.agents import until
 from tests.support.batches import KEY, MODELS, BatchServer, prompt_of
+from tests.support.inspector import Visitor
 from trimtab.providers import batches as providers
 from trimtab.runs.map import batches
 from trimtab.wire.batches import OpenAIBatchCodec
@@ -176,6 +177,18 @@ def test_a_map_that_leaves_a_lost_batch_says_so(server, make, caplog):
     server.batches.clear()
     assert {run.status for run in make().map(PROMPTS, id="m", batch=True)} == {"suspended"}
     assert caplog.text.count("batch_1 may have been paid for") == 1
+
+
+def test_the_items_of_a_lost_batch_wait_for_a_person(server, make):
+    leave(agent := make(), server)
+    assert not agent.store.list(waiting=True)
+    ours, server.batches = server.batches, {}
+    agent.map(PROMPTS, id="m")
+    assert sorted(info.id for info in agent.store.list(waiting=True)) == ["m/0", "m/1", "m/2"]
+    assert Visitor(store=agent.store).get("inbox").words.count("batch_1 may have been paid for") == 3
+    server.batches, server.held = ours, True
+    agent.map(PROMPTS, id="m", wait=False)
+    assert not agent.store.list(waiting=True)
 
 
 def test_another_accounts_list_does_not_prove_that_a_batch_was_never_made(server, make):

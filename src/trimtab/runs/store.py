@@ -109,9 +109,9 @@ class RunStore:
     ) -> Sequence[RunInfo]:
         """Newest first.
 
-        `waiting` keeps those with a call that is pending, uncertain or deferred. Sub-agents' runs are listed
-        by `parent`. `map` keeps one map's items, and `reason` those of one of its `failures`.
-        `agent_has` is any part of an agent's name.
+        `waiting` keeps those with a call that is pending, uncertain or deferred, or whose batch is lost.
+        Sub-agents' runs are listed by `parent`. `map` keeps one map's items, and `reason` those of one of its
+        `failures`. `agent_has` is any part of an agent's name.
         """
         for name, value, kind in (("status", status, Status), ("outcome", outcome, Outcome)):
             if value is not None and value not in (words := get_args(kind)):

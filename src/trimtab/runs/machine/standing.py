@@ -92,6 +92,8 @@ def summary(state: State) -> Summary:
     phase: Literal["open", "suspended", "finished"] = "finished" if state.end else "suspended"
     if state.batch is not None and not state.closed:
         waits = (Wait("batch"),)
+        if state.batch.is_uncertain:  # Only a person can say whether to pay for it again.
+            waits, count = (*waits, Wait("uncertain")), 1
     elif state.end is not None:
         # Messages that it left unanswered need a next run, once no call is uncertain.
         if state.closed and state.inbox and state.created.conversation and not _is_held_up(state):
