@@ -151,3 +151,15 @@ def test_the_output_is_no_file_that_the_command_reads(server, monkeypatch):
     trimtab(*MAP)
     for name in "s.json", "p.toml", "runs.db":
         assert "reads" in trimtab(*MAP[:-1], name, "--schema", "s.json", "--profile", "p.toml", code=2).err
+
+
+def test_a_fresh_that_reached_its_cap_goes_on(server, monkeypatch):
+    monkeypatch.setenv("TRIMTAB_BASE_URL", f"openai={server.url}")
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-key-0123456789")
+    command = (*MAP, "-m", "openai:gpt-4.1")
+    server.handler = lambda request: answering(request, text=str(len(server.requests)), usage=(1000, 1000))
+    trimtab(*command)
+    assert "the same command again" in trimtab(*command, "--fresh", "--max-cost", 0.015, code=1).err
+    assert "Some answers are older" in trimtab(*command).err
+    trimtab(*command, "--fresh", "--max-cost", 1)
+    assert column() == ["5", "6", "7", "8"]

@@ -174,12 +174,16 @@ class MapJob:
             self._agent.store.delete(*ids)
 
     def _lots(self, left: Iterator[tuple[str, Prompter]]) -> Iterator[Items]:
-        # What is in a batch is paid for, so it is fetched even past the cap.
-        while self.in_batches or not (self.cap and self.cap.is_reached):
-            if not (lot := dict(islice(left, _LOT))):
-                return
+        while lot := dict(islice(left, _LOT)):
             keys = {self._run_id(key, self._next(key)): key for key in lot}
-            yield Items(self._id, keys, partial(_unchanged, lot), self._labels)
+            items = Items(self._id, keys, partial(_unchanged, lot), self._labels)
+            # Store the last replacement unasked. However `--fresh` stops, that shows it to be unfinished.
+            if replacing := [id for id, key in keys.items() if _answered_in(self._tries[key]) is not None]:
+                Map(*parts(self._agent)).submit(items.only(replacing[-1:]))
+            # What is in a batch is paid for, so it is fetched even past the cap.
+            if self.cap and self.cap.is_reached and not self.in_batches:
+                return
+            yield items
 
     def _distinct(self, prompters: Iterable[Prompter]) -> Iterator[tuple[str, Prompter]]:
         """The first row of each prompt. `_tries` is in that order, so no set of those seen is needed."""
