@@ -51,3 +51,9 @@ def test_a_lost_batch_goes_again_only_with_resend(server):
     assert "--resend" in trimtab(*MAP, code=3).err and server.billed == Counter("ab")
     trimtab(*MAP, "--batch", "--resend")
     assert answers() == ["re: a", "re: b", "re: a"] and server.billed == Counter("abab")
+
+
+def test_a_batch_that_fresh_has_replaced_is_no_longer_waited_for(server):
+    trimtab(*MAP, "--batch", "--no-wait", code=3)
+    assert "run the same command again later" in trimtab(*MAP, "--fresh", "--batch").err
+    assert [info.outcome for info in tt.RunStore().list()] == ["completed"] * 2

@@ -165,10 +165,11 @@ class MapJob:
         if self._unpriced.total() == unpriced:
             self.cost = sum(self._costs.values(), Decimal(0)) - spent
         replaced = (
-            self._run_id(key, each)
+            id
             for key, tries in self._tries.items()
             for each in tries
-            if each.outcome and each.round < (_answered_in(tries) or 0)
+            if each.round < (_answered_in(tries) or 0)
+            if (id := self._run_id(key, each)) in self.in_batches or each.outcome
         )
         while ids := list(islice(replaced, _LOT)):
             self._agent.store.delete(*ids)

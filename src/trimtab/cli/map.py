@@ -114,7 +114,9 @@ def map(file: str, **given: Any) -> Exit:
         return "the command again without --fresh" if pays_again else "the same command again"
 
     if (given["batch"] or job.in_batches) and not (given["quiet"] or given["no_wait"]):
-        output.note(f"A batch can take a day. You can stop this, and run {again()} later.", dim=True)
+        output.note(
+            "A batch can take a day. You can stop this, and run the same command again later.", dim=True
+        )
     _exit_on_signals()
     try:
         job.ask(prompters, False if given["quiet"] else None)
