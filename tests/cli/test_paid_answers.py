@@ -163,3 +163,12 @@ def test_a_fresh_that_reached_its_cap_goes_on(server, monkeypatch):
     assert "Some answers are older" in trimtab(*command).err
     trimtab(*command, "--fresh", "--max-cost", 1)
     assert column() == ["5", "6", "7", "8"]
+
+
+@pytest.mark.parametrize("mine", ["day,error\nMonday,\n", "id,text,error\n1,a,Wrong team\n"])
+def test_a_column_named_error_does_not_make_a_file_one_of_maps(server, mine):
+    Path("out.csv").write_text(mine)
+    trimtab(*MAP, "-n", 2, code=2)
+    serve(server, "x", "ab")
+    trimtab(*MAP, code=1)
+    assert Path("out.csv").read_text() == mine

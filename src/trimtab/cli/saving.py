@@ -6,6 +6,7 @@ import importlib
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from tempfile import SpooledTemporaryFile
 from typing import Any, cast
@@ -22,6 +23,7 @@ from trimtab.runs.map.results import STATS, answer_fields, answer_or_error, answ
 from trimtab.runs.run import Run
 
 BINARY = ("xlsx", "parquet")
+_OUR_ERROR = re.compile("[a-z_]+: ")
 _FAILURES_SHOWN = 5
 _RESULTS_KEPT = 2000
 _SPOOL_BYTES = 16 << 20
@@ -71,7 +73,12 @@ def answers_in(path: str, to: Format, table: Table, error: str = "error") -> flo
         at = found.columns.index(error)
     except (ConfigurationError, OSError, ValueError):
         return math.inf
-    return sum(not tables.text_of(row.cells[at]) for row in found.rows())
+    # Any table may have a column of that name. Ours also has the input's columns, and our words in it.
+    first = zip(table.columns, next(iter(table.rows())).cells, strict=True)
+    if not {name for name, cell in first if cell is not None} <= set(found.columns):
+        return math.inf
+    errors = (tables.text_of(row.cells[at]) for row in found.rows())
+    return sum(0 if _OUR_ERROR.match(text) else math.inf if text else 1 for text in errors)
 
 
 class _Result(Struct, array_like=True):
