@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from tests.support.command import trimtab
@@ -63,3 +64,14 @@ def test_a_failure_names_the_line_and_keeps_both_old_and_new_vectors(server):
 def test_a_mistake_costs_nothing(server, args, said):
     Path("in.csv").write_text("name,embedding\na,b\n")
     assert said in trimtab(*EMBED, *args, code=2).err and not server.requests
+
+
+def test_a_table_is_read_as_map_reads_it():
+    book = openpyxl.Workbook()
+    for page, text in (book.active, "1"), (book.create_sheet("later"), "2"):
+        page.append(["name"])
+        page.append([text])
+    book.save("in.xlsx")
+    assert records(trimtab(*EMBED, "in.xlsx", "{name}", "--sheet", "later").out)[0]["name"] == "2"
+    Path("in.csv").write_text('id,name\n1,"a\n2,b\n3,c"\n')
+    assert "A quote at line 2" in trimtab(*EMBED, "in.csv", "{name}").err

@@ -24,6 +24,7 @@ _Record = dict[str, Any]
 @options.output(help="Where to write. Default: standard output.")
 @options.number("--dimensions", help="Shorter vectors, if the model can.")
 @options.encoding(help="Of FILE. Default: UTF-8.")
+@options.sheet
 @options.extra
 @options.address
 @options.retries
@@ -46,7 +47,7 @@ def embed(file: str, template: str | None, model: str, path: str | None, **given
             raise ConfigurationError(f"Cannot write {path}, as the output is JSON Lines. Name a .jsonl file.")
         files.check_writable(path)
     client = options.client(given, options.providers_of([model]))
-    rows = _lines(file, given["encoding"]) if template is None else _rows(file, template, given["encoding"])
+    rows = _lines(file, given["encoding"]) if template is None else _rows(file, template, given)
     if not (filled := [(line, text) for line, text, _ in rows if text]):
         raise ConfigurationError(f"{files.label(file)} has no text to embed.")
     try:
@@ -82,16 +83,15 @@ def _lines(file: str, encoding: str) -> list[tuple[int, str, _Record]]:
     return [(at, line, {"text": line}) for at, line in enumerate(lines, 1) if line.strip()]
 
 
-def _rows(file: str, text: str, encoding: str) -> list[tuple[int, str, _Record]]:
+def _rows(file: str, text: str, given: options.Options) -> list[tuple[int, str, _Record]]:
     """The same for a table. A row whose columns are empty has no text, and keeps its place."""
     template = Template(text)
-    table = saving.load(files.read_bytes(file), file, template.fields, encoding)
+    table = saving.load(files.read_bytes(file), file, template.fields, given["encoding"], given["sheet"])
     positions = template.positions(table.columns, files.label(file))
     names = [*table.columns, "embedding"]
     if twice := [name for at, name in enumerate(names) if name in names[:at]]:
         raise ConfigurationError(f"The output would have two fields named {twice[0]!r}. Rename that column.")
-    if table.left_out:
-        output.warn(f"Left out {output.count(len(table.left_out), 'line')}, such as a title.")
+    tables.show_doubts(table)
     rows = []
     for row in table.rows():
         values = {name: tables.text_of(row.cells[at]).strip() for name, at in positions.items()}

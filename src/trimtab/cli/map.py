@@ -41,7 +41,7 @@ from trimtab.runs.store import RunStore
     help="Of the output. Default: by its extension, else as FILE.",
 )
 @options.encoding(help="Of FILE, if it has no byte-order mark. Default: UTF-8.")
-@click.option("--sheet", metavar="NAME", help="Of a workbook. Default: the one with the template's columns.")
+@options.sheet
 @options.number("-n", "--limit", help="Only the first N rows, as a trial.")
 @options.number(
     "-j",
@@ -244,22 +244,16 @@ def _check_in_place(file: str, table: Table, added: Sequence[str]) -> None:
     if table.format == "xlsx":
         raise ConfigurationError(f"--in-place would lose the formulas and layout of {file}. Use --output.")
     if table.left_out:
-        raise ConfigurationError(f"--in-place would lose {_lines(table.left_out)} of {file}. Use --output.")
+        raise ConfigurationError(
+            f"--in-place would lose {tables.line_list(table.left_out)} of {file}. Use --output."
+        )
     for name, free in zip(added, sheets.distinct(added, table.columns), strict=True):
         if name != free:
             raise ConfigurationError(f"{file} already has a column {name!r}. Remove it, or use --output.")
 
 
-def _lines(numbers: Sequence[int]) -> str:
-    listed = ", ".join(str(number) for number in numbers[:10]) + (" and more" if numbers[10:] else "")
-    return f"line{'s' if numbers[1:] else ''} {listed}"
-
-
 def _show_doubts(table: Table, job: MapJob, fresh: bool) -> None:
-    if table.left_out:
-        output.warn(f"Left out {_lines(table.left_out)}: a title, a fence, or the header again.")
-    if table.joined:
-        output.warn(f"A quote at {_lines(table.joined)} makes several lines one cell.")
+    tables.show_doubts(table)
     if job.half_renewed:
         then = "This goes on with it." if fresh else "Some answers are older: --fresh replaces those."
         output.warn(f"An earlier --fresh did not replace every answer. {then}")

@@ -87,6 +87,9 @@ yes = flag("-y", "--yes", help="Do not ask first on a terminal.")
 as_json = flag("--json", "as_json", help="Print JSON.")
 quiet = flag("-q", "--quiet", help="Leave out progress and cost.")
 context = click.option("--context", metavar="MODULE:FUNCTION", help="Makes the context that tools receive.")
+sheet = click.option(
+    "--sheet", metavar="NAME", help="Of a workbook. Default: the one with the template's columns."
+)
 store = click.option(
     "--store",
     type=click.Path(readable=False),

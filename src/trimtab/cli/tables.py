@@ -89,6 +89,19 @@ def text_of(cell: Cell) -> str:
     return "" if data in (b"null", b"NaN") else data.decode()
 
 
+def line_list(numbers: Sequence[int]) -> str:
+    listed = ", ".join(str(number) for number in numbers[:10]) + (" and more" if numbers[10:] else "")
+    return f"line{'s' if numbers[1:] else ''} {listed}"
+
+
+def show_doubts(table: Table) -> None:
+    """Warn of lines that may have been meant as rows."""
+    if table.left_out:
+        output.warn(f"Left out {line_list(table.left_out)}: a title, a fence, or the header again.")
+    if table.joined:
+        output.warn(f"A quote at {line_list(table.joined)} makes several lines one cell.")
+
+
 def read_table(data: bytes, path: str, fields: Sequence[str], encoding: str = "UTF-8") -> Table:
     """CSV or JSON. `fields` are the wanted columns, by which the header and the delimiter are found."""
     source = files.label(path)
