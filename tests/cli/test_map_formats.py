@@ -172,3 +172,11 @@ class Ticket(pydantic.BaseModel):
     assert trimtab("ask", "Hi", "--schema", "models.py:Ticket").json() == {"team": "WEB", "urgent": False}
     assert "no class 'Tiket'" in trimtab("ask", "Hi", "--schema", "models.py:Tiket", code=2).err
     trimtab("map", "in.csv", "{v}", "--schema", "models.py:Ticket", "-o", "models.py", code=2)
+
+
+def test_a_trial_keeps_the_index_of_a_pandas_table():
+    import pandas
+
+    pandas.DataFrame({"text": list("abcdefg")})[2::2].to_parquet("in.parquet")
+    trimtab("map", "in.parquet", "{text}", "-n", 2, "-o", "out.parquet")
+    assert pandas.read_parquet("out.parquet")["answer"].to_dict() == {2: "re: c", 4: "re: e"}

@@ -83,10 +83,20 @@ def write(file: BinaryIO, table: Table, added: Sequence[str], answers: Iterable[
     if table.typed is None:
         whole = pyarrow.table(columns, names)
     else:
-        whole = table.typed.slice(0, table.size)
+        whole = _head(table.typed, table.size)
         for name, column in zip(names, columns, strict=True):
             whole = whole.append_column(name, column)
     pyarrow.parquet.write_table(whole, file)
+
+
+def _head(typed: Any, size: int) -> Any:
+    """The first rows. pandas stores an even index as a range, and renumbers the rows if that is too long."""
+    if size < typed.num_rows and (about := typed.schema.pandas_metadata):
+        for index in about.get("index_columns", ()):
+            if isinstance(index, dict):
+                index["stop"] = index["start"] + size * index["step"]
+        typed = typed.replace_schema_metadata(typed.schema.metadata | {b"pandas": json.dumps(about)})
+    return typed.slice(0, size)
 
 
 def _typed(texts: Any) -> Any:
