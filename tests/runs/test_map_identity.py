@@ -58,6 +58,19 @@ def test_a_table_is_refused_and_a_column_is_keyed_by_its_index():
     assert [run.id for run in agent.map(table["text"], id="m")] == ["m/17", "m/4"]
 
 
+def test_a_column_that_cannot_be_mapped_says_how_to_mend_it():
+    import pandas
+
+    for column, advice in [
+        (pandas.Series(["a", None]), "dropna"),
+        (pandas.Series(["a", None], dtype="string"), "dropna"),
+        (pandas.Series(["a", "b"], index=[0, 0]), "reset_index"),
+        (pandas.Series(["a"], index=["two\nlines"]), "The key 'two.*reset_index"),
+    ]:
+        with pytest.raises(tt.ConfigurationError, match=advice):
+            Model("ok").agent().map(column)
+
+
 def test_an_empty_id_is_refused():
     with pytest.raises(tt.ConfigurationError, match="cannot be a run's id"):
         Model("ok").agent().start_map(["a"], id="")

@@ -13,7 +13,7 @@ from trimtab.core.errors import ConfigurationError, RunConflictError
 from trimtab.core.messages import Message, Prompt, as_messages
 from trimtab.runs.definition import Definition
 from trimtab.runs.driver.env import Env
-from trimtab.runs.identity import Opening, check_id, new_id
+from trimtab.runs.identity import ID_LENGTH, Opening, check_id, new_id
 from trimtab.runs.journal import Snapshot
 from trimtab.runs.machine import log, turns
 from trimtab.runs.store import current
@@ -53,14 +53,17 @@ class Items(Struct, frozen=True):
         by_key: dict[str, Prompt] = {}
         # A pandas Series is no Mapping, but has `items`, which gives its index.
         for key, prompt in prompts.items() if hasattr(prompts, "items") else enumerate(prompts):
-            run_id = check_id(f"{id}/{key}")
-            if run_id in keys or type(key).__repr__ is object.__repr__:
+            run_id = f"{id}/{key}"
+            is_id = run_id.isprintable() and len(run_id) <= ID_LENGTH
+            if not is_id or run_id in keys or type(key).__repr__ is object.__repr__:
                 raise ConfigurationError(
-                    f"The key {key!r} gives no run id of its own. Use distinct strings or numbers."
+                    f"The key {key!r:.80} cannot be part of a run's id. Use distinct numbers, or short "
+                    "printable strings. In pandas, reset_index(drop=True) numbers the rows."
                 )
             if not isinstance(prompt, str | Message | list | tuple):
                 raise ConfigurationError(
-                    f"Item {key!r} is a {type(prompt).__name__}. A prompt is a string or messages."
+                    f"Item {key!r} is {prompt!r:.80} ({type(prompt).__name__}). A prompt is a string or "
+                    "messages. Leave out missing values, with dropna() in pandas or drop_nulls() in polars."
                 )
             keys[run_id], by_key[f"{key}"] = key, prompt
         return cls(id, keys, lambda key: by_key[f"{key}"], labels)
