@@ -99,3 +99,19 @@ def test_deferred_calls_are_listed_oldest_first():
     chat = model.agent(tools=[export]).conversation("c")
     chat.send("One.")
     assert [call.arguments["report"] for call in chat.send("Another.").deferred] == ["a", "b"]
+
+
+def test_a_call_that_is_left_under_way_is_listed_while_its_turn_is_still_open():
+    def export() -> tt.Defer:
+        return tt.Defer()
+
+    @tt.tool(approval=True)
+    def pay() -> str:
+        return "paid"
+
+    payer = Model(calls(("pay", {}))).agent(name="payer", tools=[pay])
+    model = Model(calls(("export", {}), ("payer", {"task": "Pay."})))
+    chat = model.agent(tools=[export, payer.as_tool()]).conversation("c")
+    chat.send("One.")
+    run = chat.send("Another.")
+    assert [call.tool for call in (*run.deferred, *run.pending)] == ["export", "pay"]

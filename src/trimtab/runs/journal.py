@@ -322,7 +322,8 @@ class Snapshot(Struct, frozen=True):
         if need not in self.standing.needs:
             return
         state, closed = self.state, closed or self.state.closed
-        for call in (state.under_way | state.calls).values():
+        in_hand = [call for call in state.calls.values() if call.id not in state.under_way]
+        for call in (*state.under_way.values(), *in_hand):
             if call.child in self.children:
                 yield from self.children[call.child].calls(need, f"{prefix}{call.id}/", closed)
             elif need == need_of(call.wait, closed and call.id not in state.under_way, self.at, self.driven):
