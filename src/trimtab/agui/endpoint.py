@@ -24,7 +24,7 @@ from trimtab.core.errors import ConfigurationError, RunConflictError, StaleDecis
 from trimtab.core.messages import Message
 from trimtab.core.process import off_loop, warn
 from trimtab.runs.agent import Agent
-from trimtab.runs.follow import POLL_SECONDS, Follower
+from trimtab.runs.follow import POLL_SECONDS
 from trimtab.runs.run import Run
 from trimtab.schema.jsontext import InvalidValue, read_number
 
@@ -114,7 +114,7 @@ class _Visit:
         chat = self._chat = agent.conversation(
             f"{caller.owner or caller.name}:{asked.thread_id}", labels=caller.labels
         )
-        self._follower = Follower(agent.store.backend, chat.id, None, is_conversation=True, waits=False)
+        self._follower = chat._follower(None, waits=False)
         self._transcript = Transcript(chat.id)
         try:
             run = self._latest()

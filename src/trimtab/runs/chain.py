@@ -39,10 +39,14 @@ def latest(store: Store, conversation: str, agent: str, labels: Mapping[str, str
     Refuses one that is another agent's, or has other labels than those given.
     """
     for info in store.find(conversation=conversation, limit=1):
-        check_agent(agent, info.id, info.agent)
-        check_labels(info.labels if labels is None else labels, info)
+        check_owner(agent, labels, info)
         return info
     return None
+
+
+def check_owner(agent: str, labels: Mapping[str, str] | None, info: RunInfo) -> None:
+    check_agent(agent, info.id, info.agent)
+    check_labels(info.labels if labels is None else labels, info)
 
 
 def place(

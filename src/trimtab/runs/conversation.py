@@ -100,12 +100,11 @@ class Conversation(Generic[T_co]):
         It goes on for as long as you iterate. Without `wait`, it ends once nothing is under way.
         """
         self._latest()
-        return Follower(self._store, self.id, after, is_conversation=True, waits=wait).events()
+        return self._follower(after, wait).events()
 
     async def afollow(self, after: str | None = None, *, wait: bool = True) -> AsyncIterator[Followed]:
         """`follow`, for asyncio."""
-        await off_loop(self._latest)
-        async for each in Follower(self._store, self.id, after, is_conversation=True, waits=wait).aevents():
+        async for each in self._follower(after, wait).aevents():
             yield each
 
     def delete(self) -> int:
@@ -124,6 +123,10 @@ class Conversation(Generic[T_co]):
 
     def _latest(self) -> RunInfo | None:
         return chain.latest(self._store, self.id, self._agent.name, self._labels)
+
+    def _follower(self, after: str | None, waits: bool) -> Follower:
+        check = partial(chain.check_owner, self._agent.name, self._labels)
+        return Follower(self._store, self.id, after, is_conversation=True, waits=waits, check=check)
 
     def _logs(self) -> list[tuple[str, list[bytes]]]:
         count = int(info.id.rpartition("#")[2]) if (info := self._latest()) else 0

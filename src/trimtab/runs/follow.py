@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 import zlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import takewhile
 
 from msgspec import Struct
@@ -61,9 +61,20 @@ class Follower:
     """Turns a log, and the text of a reply in progress, into the events of a stream."""
 
     def __init__(
-        self, store: Store, id: str, after: str | None, *, is_conversation: bool, waits: bool
+        self,
+        store: Store,
+        id: str,
+        after: str | None,
+        *,
+        is_conversation: bool,
+        waits: bool,
+        check: Callable[[RunInfo], None] = lambda info: None,
     ) -> None:
-        """Unless it `waits`, it ends once there is nothing more to come without word from outside."""
+        """Unless it `waits`, it ends once there is nothing more to come without word from outside.
+
+        `check` raises for a run that must not be shown. Someone else may begin one after the follower has.
+        """
+        self._check = check
         self._store, self._id, self._is_conversation, self._waits = store, id, is_conversation, waits
         parts = [] if after is None else str(after).split(".")
         if parts and not (len(parts) in (5, 6) and all(p.isdecimal() and len(p) < 12 for p in parts)):
@@ -104,6 +115,7 @@ class Follower:
         if info is None and (self._state is not None or place.event or not self._is_conversation):
             raise unknown_run(run_id, store.location)
         if info is not None:
+            self._check(info)
             if self._state is not None and info.created_at != self._created_at:
                 raise _deleted(run_id)
             self._created_at = info.created_at

@@ -1,0 +1,15 @@
+"""In a server, followers, senders, deletions and workers overlap, and none ever starts afresh."""
+
+import pytest
+
+import trimtab as tt
+from tests.support.agents import Model, calls, until  # noqa: F401
+
+
+@pytest.mark.parametrize(("name", "tenant"), [("desk", "other"), ("other", "acme")])
+def test_an_early_follower_is_not_shown_another_owners_conversation(name, tenant):
+    model = Model("Hello.")
+    events = model.agent(name="desk").conversation("c", labels={"tenant": "acme"}).follow(wait=False)
+    model.agent(name=name).conversation("c", labels={"tenant": tenant}).send("A secret")
+    with pytest.raises(tt.RunConflictError):
+        next(events)
