@@ -13,3 +13,15 @@ def test_an_early_follower_is_not_shown_another_owners_conversation(name, tenant
     model.agent(name=name).conversation("c", labels={"tenant": tenant}).send("A secret")
     with pytest.raises(tt.RunConflictError):
         next(events)
+
+
+def test_a_deletion_during_a_post_leaves_the_id_usable(store_url, monkeypatch):
+    agent = Model("Hello.").agent(name="desk", store=store_url)
+    chat, kind = agent.conversation("c"), type(agent.store.backend)
+    chat.post("One")
+    with monkeypatch.context() as patch, pytest.raises(tt.UnknownRunError):
+        submit = kind.submit
+        patch.setattr(kind, "submit", lambda store, runs: (chat.delete(), submit(store, runs)))
+        chat.post("Two")
+    assert agent.store.list() == []
+    assert chat.send("Three").answer == "Hello."

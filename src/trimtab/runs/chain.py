@@ -107,7 +107,8 @@ def is_ours(store: Store, new: Opening) -> bool:
 def wake_workers(store: Store, run_id: str) -> None:
     """Hand a stored run to workers, also if it began elsewhere."""
     if (info := store.info(run_id)) is not None and info.outcome is None:
-        store.submit([(NewRun(info.id, info.agent, info.fingerprint, info.title), [])])
+        # It follows itself, so that a run which was deleted just now is not stored again, with no events.
+        store.submit([(NewRun(info.id, info.agent, info.fingerprint, info.title, follows=info.id), [])])
 
 
 def _is_over(run: Snapshot) -> bool:
