@@ -3,7 +3,7 @@
 import pytest
 
 import trimtab as tt
-from tests.support.agents import Model, calls, until  # noqa: F401
+from tests.support.agents import Model, until
 
 
 @pytest.mark.parametrize(("name", "tenant"), [("desk", "other"), ("other", "acme")])
@@ -25,3 +25,13 @@ def test_a_deletion_during_a_post_leaves_the_id_usable(store_url, monkeypatch):
         chat.post("Two")
     assert agent.store.list() == []
     assert chat.send("Three").answer == "Hello."
+
+
+def test_a_worker_forgets_the_problems_of_runs_that_are_no_longer_due():
+    agent = Model("Hello.").agent(name="desk")
+    runs = [agent.start("go", id=id) for id in ("cancelled", "deleted", "left")]
+    with tt.Worker(agent, context=lambda id: 1 / 0) as worker:
+        until(lambda: len(worker.problems) == 3)
+        runs[0].cancel()
+        agent.store.delete("deleted")
+        until(lambda: list(worker.problems) == ["left"])

@@ -137,7 +137,7 @@ class Worker:
                 except StoreError as error:
                     warn("A worker cannot look for runs, and will try again: %s", error)
                     pause = 1
-            if found or was_busy:
+            if found or was_busy or self.problems:
                 loop.call_soon_threadsafe(self._found, found, len(found) >= limit)
             was_busy = bool(found)
             self._look.wait(pause)
@@ -146,6 +146,9 @@ class Worker:
         now, self._has_more = time.monotonic(), has_more
         self._held = {id: hold for id, hold in self._held.items() if hold[0] + _LONGEST_HOLD > now}
         ready = [info for info in found if self._held.get(info.id, (0, 0))[0] <= now]
+        for id in self.problems.keys() - {info.id for info in found}.union(*self._tasks.values()):
+            if self._held.get(id, (0, 0))[0] <= now:  # Something else has ended or deleted it.
+                del self.problems[id]
         for name, tasks in self._tasks.items():
             self._queues[name] = deque(info for info in ready if info.agent == name and info.id not in tasks)
             self._fill(name)
