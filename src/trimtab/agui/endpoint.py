@@ -134,7 +134,8 @@ class _Visit:
 
     def _store(self, run: Run[Any] | None) -> None:
         # Clients send the whole history. Only the user's messages at its end can be new.
-        last = [*takewhile(lambda each: each.role == "user", reversed(self._asked.messages))][::-1]
+        said = filter(_was_said, reversed(self._asked.messages))
+        last = [*takewhile(lambda each: each.role == "user", said)][::-1]
         new = {each.id: _message(each) for each in last if each.id not in self._transcript.messages}
         if len(new) > MAX_NEW_MESSAGES:
             raise _Refused(413, f"A request may have {MAX_NEW_MESSAGES} new messages. Send fewer.")
@@ -228,6 +229,13 @@ def _read(body: bytes) -> ag.RunAgentInput:
 def _check_id(id: str) -> None:
     if not _ID.fullmatch(id):
         raise _Refused(400, f"{id[:60]!r} cannot be an id. Use 1 to 100 letters, digits, '_', '.' or '-'.")
+
+
+def _was_said(given: ag.Message) -> bool:
+    """False for what a client may put after a new message: instructions, or an empty place for the reply."""
+    if isinstance(given, ag.AssistantMessage):
+        return bool(given.content or given.tool_calls)
+    return given.role in ("user", "tool")
 
 
 def _message(given: Any) -> Message:
