@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -12,7 +13,6 @@ from typing import Any
 from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
 from msgspec import Struct
-from msgspec.json import Decoder
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -23,6 +23,7 @@ from trimtab.agui.transcript import Transcript
 from trimtab.core.errors import ConfigurationError, RunConflictError, StaleDecisionError, TrimtabError
 from trimtab.core.messages import Message
 from trimtab.core.process import off_loop, warn
+from trimtab.core.text import well_formed_json
 from trimtab.runs.agent import Agent
 from trimtab.runs.follow import POLL_SECONDS
 from trimtab.runs.run import Run
@@ -32,7 +33,6 @@ MAX_REQUEST_BYTES = 32 * 2**20
 MAX_NEW_MESSAGES = 100
 _QUIET_SECONDS = 15  # Proxies close a stream that says nothing for long.
 _ID = re.compile(r"[A-Za-z0-9_.-]{1,100}")
-_JSON = Decoder(float_hook=read_number)  # An edited amount keeps every digit.
 _STALE = "That has been decided, withdrawn or changed meanwhile. Load the conversation again."
 
 
@@ -216,7 +216,9 @@ def _encoded(events: list[ag.BaseEvent]) -> str:
 
 def _read(body: bytes) -> ag.RunAgentInput:
     try:
-        asked = ag.RunAgentInput.model_validate(_JSON.decode(body))
+        # An edited amount keeps every digit. JavaScript that cuts text short can leave half of an emoji.
+        given = json.loads(body.decode(), parse_float=read_number, parse_constant=read_number)
+        asked = ag.RunAgentInput.model_validate(well_formed_json(given))
     except ValidationError as error:
         first = error.errors()[0]
         raise _Refused(400, f"This is no RunAgentInput. At {first['loc']}: {first['msg'][:200]}.") from None
