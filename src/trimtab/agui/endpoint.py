@@ -201,7 +201,11 @@ class _Visit:
         elif run and run.outcome not in (None, "completed"):
             # The error's own words are for the developer, and may name a host, a path or an account.
             return ag.RunErrorEvent(message="The assistant could not finish its answer.", code=run.outcome)
-        waits = run and ("uncertain" if run.uncertain else "deferred" if run.deferred else None)
+        infos = self._chat._store.find(conversation=self._chat.id, waiting=True)
+        is_under_way = any(wait.kind == "under_way" for info in infos for wait in info.waits)
+        waits = run and (
+            "uncertain" if run.uncertain else "deferred" if run.deferred or is_under_way else None
+        )
         return ag.RunFinishedEvent(
             thread_id=self._asked.thread_id,
             run_id=self._asked.run_id,
