@@ -121,3 +121,12 @@ def test_runs_whose_workflows_were_lost_are_swept_up(url, temporal, temporal_wor
         asyncio.run(terminate())
         assert [finished(agent, id).answer for id in ("asleep", "unheard")] == ["done", "done"]
     assert agent.load("never-submitted").turns == 1
+
+
+def test_a_message_held_up_by_a_run_that_began_elsewhere_is_answered(url, temporal_worker):
+    pay = tt.tool(lambda: 1 / 0, name="pay")
+    chat = Model(calls(("pay", {})), "at last").agent(name="desk", tools=[pay], store=url).conversation("c")
+    chat.send("Pay").cancel()
+    run = chat.post("Well?")
+    with temporal_worker([Model("at last").agent(name="desk", store=url)]):
+        assert run.settle("c1", "paid").wait(10).answer == "at last"

@@ -105,8 +105,8 @@ def is_ours(store: Store, new: Opening) -> bool:
 
 
 def wake_workers(store: Store, run_id: str) -> None:
-    """Hand a stored run to workers, also if it began elsewhere."""
-    if (info := store.info(run_id)) is not None and info.outcome is None:
+    """Hand a stored run to workers, also if it began elsewhere, or has ended with a call that waits."""
+    if (info := store.info(run_id)) is not None and (info.outcome is None or info.waits):
         # It follows itself, so that a run which was deleted just now is not stored again, with no events.
         store.submit([(NewRun(info.id, info.agent, info.fingerprint, info.title, follows=info.id), [])])
 
