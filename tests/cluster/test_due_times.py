@@ -5,12 +5,15 @@ import contextlib
 import threading
 import time
 
+import httpx
 import pytest
 from temporalio.client import Client
 
 import trimtab as tt
+from tests.agui.test_what_a_browser_may_do import PAY, Site, answer
 from tests.support.agents import Model, calls, first, status
 from tests.support.cluster import sql
+from tests.support.inspector import served
 from tests.support.stores import eventually
 from trimtab.temporal import relay, serve
 
@@ -130,3 +133,12 @@ def test_a_message_held_up_by_a_run_that_began_elsewhere_is_answered(url, tempor
     run = chat.post("Well?")
     with temporal_worker([Model("at last").agent(name="desk", store=url)]):
         assert run.settle("c1", "paid").wait(10).answer == "at last"
+
+
+def test_a_browsers_decision_wakes_a_run_that_began_elsewhere(url, temporal_worker):
+    site = Site(PAY, "Done.", store=url)
+    site.agent.conversation("ana:t").send("Pay")
+    body = {"threadId": "t", "runId": "r", "messages": [], "resume": answer(site.asked(), {"approved": True})}
+    with temporal_worker([site.agent]), served(site.http.app) as address:
+        with httpx.stream("POST", address, json=body, headers={"user": "staff"}):
+            assert finished(site.agent, "ana:t#1").answer == "Done."

@@ -25,6 +25,7 @@ from trimtab.core.messages import Message
 from trimtab.core.process import off_loop, warn
 from trimtab.core.text import well_formed_json
 from trimtab.runs.agent import Agent
+from trimtab.runs.chain import wake_workers
 from trimtab.runs.follow import POLL_SECONDS
 from trimtab.runs.run import Run
 from trimtab.schema.jsontext import InvalidValue, read_number
@@ -153,6 +154,8 @@ class _Visit:
                 raise _Refused(403, "You may not decide on this call. Someone who may approve has to.")
             else:
                 decisions.append(call.decision(entry, self._caller.name))
+        if run and (decisions or dismissals or run.status == "unattended"):
+            wake_workers(self._chat._store, run.id)  # The app may have begun it with `send`.
         for decide in decisions:
             decide()
         for id, message in new.items():
