@@ -104,6 +104,22 @@ def test_ctrl_c_in_a_tool_holds_the_chat_until_that_call_has_a_result():
     assert written("began") == "x"
 
 
+def test_enter_shows_what_a_worker_answered_and_delivers_a_timer(server):
+    with Terminal("chat", "desk:agent", "--id", "c") as terminal:
+        terminal.answer(PROMPT, call("export"))
+        terminal.expect("press Enter")
+        tt.RunStore().load("c#1").provide("c1", "the file")
+        trimtab("runs", "resume", "desk:agent", "c#1")
+        terminal.answer(PROMPT, "")
+        terminal.answer(PROMPT, call("nap", seconds=1))
+        terminal.answer(PROMPT, "Meanwhile")
+        terminal.expect("re: Meanwhile")
+        until(lambda: not tt.RunStore().load("c#2").deferred)
+        terminal.answer(PROMPT, "")
+        assert leave(terminal) == 0
+    assert [terminal.shown.count(each) for each in ("re: the file", "re: Meanwhile", "awake")] == [1, 1, 1]
+
+
 def test_an_agent_refuses_settings_that_would_be_ignored():
     assert "system" in trimtab("chat", "desk:agent", "-s", "Be brief", code=2).err
 

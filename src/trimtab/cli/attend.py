@@ -29,7 +29,8 @@ class Watcher:
         self._quiet = given["quiet"]
         self._watched = sys.stderr.isatty() and not self._quiet
         self._live_text = output.on_terminal() and not given.get("as_json") and agent.answer_schema is None
-        self._showed_answer = False
+        self._streamed: str | None = None
+        """The run whose answer has been shown as it came."""
 
     def start(self, prompt: Message | tuple[str, int], id: str, labels: Mapping[str, str] | None) -> Run[Any]:
         """Begin with a prompt, or from a turn of another run."""
@@ -41,7 +42,7 @@ class Watcher:
         return agent.run(prompt, id=id, labels=labels, context=self._context)
 
     def resume(self, id: str) -> Run[Any]:
-        self._showed_answer = False
+        self._streamed = None
         if self._watched:
             return self.follow(self._agent.stream_resume(id, context=self._context, model=self._models))
         return self._agent.resume(id, context=self._context, model=self._models)
@@ -58,27 +59,27 @@ class Watcher:
         return run
 
     def follow(self, stream: RunStream[Any]) -> Run[Any]:
-        flow = output.Flow()
-        self._showed_answer = False
+        flow, is_shown = output.Flow(), False
         with stream:
             for event in stream:
                 if isinstance(event, TextDelta) and self._live_text:
                     flow.text(event.text)
-                    self._showed_answer = True
+                    is_shown = True
                 elif isinstance(event, events.TurnFinished):
                     flow.end()
                 elif remark := _remark(event):
                     flow.end()
                     if self._watched:
                         output.note(output.one_line(remark, _BRIEF), dim=True)
-                    self._showed_answer = False
+                    is_shown = False
         flow.end()
+        self._streamed = stream.run.id if is_shown else None
         return stream.run
 
     def show_answer(self, run: Run[Any], end: str = "") -> None:
         """Print it, unless it has been streamed. `end` follows a text."""
         answer = stored_answer(run)
-        if isinstance(answer, str) and not self._showed_answer:
+        if isinstance(answer, str) and run.id != self._streamed:
             flow = output.Flow()
             flow.text(answer + end)
             flow.end()

@@ -14,10 +14,12 @@ import click
 from trimtab.cli import agents, attend, files, options, output, standing
 from trimtab.cli.errors import Exit, message
 from trimtab.core.errors import RunBusyError, StaleDecisionError
+from trimtab.runs import chain
 from trimtab.runs.agent import Agent
 from trimtab.runs.conversation import stream_send
 from trimtab.runs.identity import new_id
 from trimtab.runs.journal import Journal
+from trimtab.runs.machine.log import run_of
 from trimtab.runs.machine.turns import logged_setup
 from trimtab.runs.run import Run
 from trimtab.runs.store import RunStore
@@ -81,12 +83,15 @@ class _Chat:
         self._chat = agent.conversation(id, labels=given["labels"])
         self._context = agents.make_context(given["context"], id)
         self._watcher = attend.Watcher(agent, self._context, given)
+        self._unseen = 1
+        """The number of the first run whose end the person has not been shown."""
 
     def talk(self) -> Exit:
         """Send each line. After a failure a person can try again, but piped input stops."""
         is_typed, code = output.can_ask(), Exit.DONE
-        if (last := self._last()) and last.outcome == "completed" and is_typed:
-            self._watcher.show_answer(last)
+        if last := self._last():
+            self._unseen = last._state.created.number
+            self._show_missed()
         # Go on with an unfinished run first, since a new message would withdraw its open calls.
         run = self._exchange("") if last and (last.outcome in (None, "failed") or last.uncertain) else None
         lines = _typed() if is_typed else _piped()
@@ -107,10 +112,21 @@ class _Chat:
         info = self._chat._latest()
         return self._agent.load(info.id) if info else None
 
+    def _show_missed(self) -> None:
+        """Show a person the answers that were given elsewhere, as by a worker."""
+        find = self._agent.store.backend.info
+        while output.can_ask() and (info := find(run_of(self._chat.id, self._unseen))):
+            if info.outcome in (None, "failed"):
+                return
+            self._watcher.show_answer(self._agent.load(info.id), end="\n")
+            self._unseen += 1
+
     def _exchange(self, text: str) -> Run[Any] | None:
         """Send a message, or with none, drive on whatever is unfinished."""
         watcher, run = self._watcher, None
         try:
+            chain.deliver_due(self._agent.store.backend, self._chat.id)
+            self._show_missed()
             if text.strip():
                 run = watcher.follow(stream_send(self._chat, text, self._context))
             elif (last := self._last()) and last.outcome != "completed":
@@ -128,6 +144,7 @@ class _Chat:
             if not (run and run.uncertain):
                 return None
         if run:
+            self._unseen = run._state.created.number + run._state.closed
             watcher.show_answer(run, end="\n")
             watcher.show_standing(run, "press Enter" if output.can_ask() else self._again, self._spec)
         return run

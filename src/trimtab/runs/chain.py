@@ -72,7 +72,7 @@ def place(
             return known[1]
         if may_be_owed and (run.state.under_way or run.state.follows_calls):
             may_be_owed = False
-            _deliver_due(store, conversation)
+            deliver_due(store, conversation)
             continue
         if not _is_over(run):
             if history:
@@ -238,7 +238,7 @@ def _deliver_all(run: Snapshot, root: log.Created) -> Snapshot:
     return Snapshot.load(store, run.id)
 
 
-def _deliver_due(store: Store, conversation: str) -> None:
+def deliver_due(store: Store, conversation: str) -> None:
     """Post the later results that have come or timed out in any of its runs, as a worker would have."""
     for info in reversed(store.find(conversation=conversation, waiting=True)):
         if info.due_at is not None or any(wait.within for wait in info.waits):
