@@ -50,6 +50,19 @@ def test_the_cap_counts_calls_in_flight_and_earlier_runs_and_loses_nothing(mappe
     assert len(model.sent) == 200
 
 
+@pytest.mark.parametrize("others", [range(100, 200), range(100)], ids=["other keys", "the same keys"])
+def test_the_cap_counts_what_another_map_of_its_id_spends_meanwhile(mapped, others):
+    def turn(body):
+        if body["messages"][0]["content"] == "first":
+            agent.map({key: "go" for key in others if key}, id="m", concurrency=1, max_cost=0.1)
+        return ITEM
+
+    agent = (model := Model(turn)).agent()
+    runs = mapped(agent, ["first", *["go"] * 99], id="m", concurrency=1, max_cost=0.1)
+    assert len(model.sent) == 51
+    assert sum(run.outcome == "completed" for run in runs) == (51 if 1 in others else 1)
+
+
 def test_items_that_suddenly_cost_more_do_not_overrun_the_cap():
     def turn(body):
         time.sleep(0.005)

@@ -72,6 +72,8 @@ class Map:
                 f"concurrency={concurrency!r} is not valid. Pass 1 to {MAX_CONCURRENCY}."
             )
         self.cap = None if max_cost is None else Cap(max_cost, batch)
+        self._shares_cap = False
+        """True if the cap is for all runs of the map's id, and not only for the given items."""
         self.tally = Tally()
         self.uncertain: str | None = None
         """One of the runs whose batch cannot be found."""
@@ -211,6 +213,13 @@ class Map:
             earlier = stored_runs(self._env.store, self._agent.name, items.id)
             in_batches = {info.id: info.cost for info in earlier if is_in_batch(info)}
             self.cap.open(self._agent, self._env, (info.cost for info in earlier), in_batches)
+            self._shares_cap = True
+
+    def _recount(self, cap: Cap) -> None:
+        """Another map of this id may be spending too."""
+        groups = self._env.store.count_items(agent=self._agent.name, map=self._items.id)
+        with self._lock:
+            cap.recount(sum((each.cost or FREE for each in groups), FREE))
 
     def _load(self, id: str) -> Run[Any]:
         return Run(Snapshot.load(self._env.store, id), self._agent, slim=True)
@@ -260,6 +269,8 @@ class Map:
                 if item is not None:
                     if (left := await self._drive(item, waiter())) is not None:
                         self._stopped(item, left)
+                    if self._shares_cap and self.cap and self.cap.wants_recount():
+                        await waiter().call(self._env.store, partial(self._recount, self.cap))
                 elif self.cap and self._driving and (self._todo or self._failed_before):
                     # Items in flight hold the room that is left. However many wait, they look seldom.
                     await waiter().next_job(max(self._concurrency / 2000, 0.02))
@@ -323,8 +334,10 @@ class Map:
                 )
             warn("%s of %s items were not asked. %s", f"{len(left):,}", f"{len(items.keys):,}", why)
             for each in left:
-                new = items.opening(self._agent, each.id)
-                runs[each.id] = self._load(each.id) if each.stored else Unasked(self._env.store, new, why)
+                new, store = items.opening(self._agent, each.id), self._env.store
+                if info := store.info(each.id) if self.cap.elsewhere else None:
+                    new.check(info)  # Another map of this id has asked it meanwhile.
+                runs[each.id] = self._load(each.id) if each.stored or info else Unasked(store, new, why)
         return Runs(items.keys, [runs[id] for id in items.keys], self._agent.answer)
 
 

@@ -193,6 +193,8 @@ class Cap:
         self._all_held = FREE
         self._dearest: Decimal | None = None
         self._first_reply = _LONG_REPLY
+        self.elsewhere = self._recount_at = FREE
+        """How much of `spent` other maps of this id have spent since `open`."""
 
     def open(
         self,
@@ -220,6 +222,18 @@ class Cap:
     @property
     def is_reached(self) -> bool:
         return self.spent >= self.limit
+
+    def wants_recount(self) -> bool:
+        """True each time an eighth of the room has gone: often near the cap, and seldom far from it."""
+        if is_due := self.spent >= self._recount_at:
+            self._recount_at = self.spent + (self.limit - self.spent) / 8
+        return is_due
+
+    def recount(self, stored: Decimal) -> None:
+        """Take in what the store says that the whole map has cost."""
+        own = self.spent - self.elsewhere
+        self.elsewhere = max(stored - own, FREE)
+        self.spent = own + self.elsewhere
 
     def admit(self, id: str, input_tokens: int, paid: Decimal | None) -> bool:
         """Whether this item may start now. If so, call `settle` when it has stopped."""
