@@ -191,6 +191,12 @@ def test_the_items_of_a_lost_batch_wait_for_a_person(server, make):
     assert not agent.store.list(waiting=True)
 
 
+def test_an_item_that_a_batch_left_out_says_how_to_get_it(server, make):
+    server.fates = {"b": ["missing"]}
+    assert "Run its map again" in make(CLAUDE).map(PROMPTS, id="m", batch=True).records()[1]["error"]
+    assert answers(make(CLAUDE).map(PROMPTS, id="m", batch=True)) == ANSWERS
+
+
 def test_another_accounts_list_does_not_prove_that_a_batch_was_never_made(server, make):
     server.creates = ["lost"]
     leave(make(), server)

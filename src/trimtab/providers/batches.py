@@ -142,7 +142,8 @@ class Batches:
                     del left[id]
                     yield id, key.scrub(result) if isinstance(result, ModelError) else result
         # An item that a finished batch leaves out may have been billed, so it must not pass for expired.
-        rest = info.rest or unusable(self._lm.provider.name, f"the batch {batch} has no result for this item")
+        why = f"the batch {batch} has no result for this item"
+        rest = info.rest or unusable(self._lm.provider.name, why, "Run its map again to ask anew")
         if isinstance(rest, ModelError):
             key.scrub(rest)
         yield from ((id, rest) for id in left)

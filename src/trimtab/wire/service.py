@@ -32,9 +32,9 @@ def read_as(shape: type[T], body: bytes | msgspec.Raw, provider: str) -> T:
         raise unusable(provider, quoted(str(error))) from None
 
 
-def unusable(provider: str, why: str) -> ModelError:
+def unusable(provider: str, why: str, advice: str = "Check the base URL and the model id") -> ModelError:
     return ModelError(
-        f"The reply of {provider} cannot be used: {why}. Check the base URL and the model id.",
+        f"The reply of {provider} cannot be used: {why}. {advice}.",
         kind="invalid_reply",
         delivery="completed",
         provider=provider,
