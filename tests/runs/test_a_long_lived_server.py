@@ -4,6 +4,7 @@ import pytest
 
 import trimtab as tt
 from tests.support.agents import Model, until
+from trimtab.runs import journal
 
 
 @pytest.mark.parametrize(("name", "tenant"), [("desk", "other"), ("other", "acme")])
@@ -35,3 +36,37 @@ def test_a_worker_forgets_the_problems_of_runs_that_are_no_longer_due():
         runs[0].cancel()
         agent.store.delete("deleted")
         until(lambda: list(worker.problems) == ["left"])
+
+
+def deleting_after(monkeypatch, chat, name):
+    """Delete the conversation just after the store's next call of this method, as another process might."""
+    kind = type(chat._store)
+    method = getattr(kind, name)
+
+    def once(*args, **options):
+        monkeypatch.setattr(kind, name, method)
+        found = method(*args, **options)
+        chat.delete()
+        return found
+
+    monkeypatch.setattr(kind, name, once)
+    monkeypatch.setattr(journal, "_kept", {})
+
+
+@pytest.mark.parametrize("before", [["One"], ["One", "Two"]])
+def test_a_message_that_meets_a_deletion_begins_the_conversation_again(before, monkeypatch):
+    chat = Model("Hello.").agent(name="desk").conversation("c")
+    for text in before:
+        chat.send(text)
+    deleting_after(monkeypatch, chat, "find")
+    chat.send("Three")
+    assert [message.text for message in chat.messages] == ["Three", "Hello."]
+
+
+def test_a_reader_that_meets_a_deletion_is_not_told_of_damage(monkeypatch):
+    agent = Model("Hello.").agent(name="desk")
+    chat = agent.conversation("c")
+    chat.send("One"), chat.send("Two")
+    deleting_after(monkeypatch, chat, "info")
+    with pytest.raises(tt.UnknownRunError):
+        agent.load("c#2")

@@ -15,11 +15,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from trimtab.core.errors import RunConflictError, UnknownRunError
+from trimtab.core.errors import RunConflictError, StoreError, UnknownRunError
 from trimtab.core.messages import Message, Text
 from trimtab.runs.definition import Definition
 from trimtab.runs.identity import Opening, check_agent, check_labels
-from trimtab.runs.journal import Journal, Snapshot, amend, cancel_subagents, root_of
+from trimtab.runs.journal import Journal, Snapshot, amend, cancel_subagents, root_of, was_deleted
 from trimtab.runs.machine import decisions, log
 from trimtab.runs.machine.phases import CallState, cut_off_effects
 from trimtab.runs.machine.state import State
@@ -64,25 +64,31 @@ def place(
     """
     may_be_owed = post.mode != "join"
     while (info := latest(store, conversation, agent, labels)) is not None:
-        run = Snapshot.of(Journal.read(store, info.id, info))
-        if (known := run.state.message_ids.get(post.id)) is not None:
-            if known[0] != post.digest:
-                why = f"The conversation {conversation!r} already has another message with the id {post.id!r}"
-                raise RunConflictError(f"{why}. Give each message an id of its own.", run_id=known[1])
-            return known[1]
-        if may_be_owed and (run.state.under_way or run.state.follows_calls):
-            may_be_owed = False
-            deliver_due(store, conversation)
-            continue
-        if not _is_over(run):
-            if history:
-                raise busy_run(run.id)
-            if _join(run, post, definition):
-                return run.id
-        elif run.state.inbox:
-            _hand_over(run)
-        elif (before := _superseded(run)) is not None:
-            return _next_run(conversation, agent, info.labels, before, [post], history=history)
+        try:
+            run = Snapshot.of(Journal.read(store, info.id, info))
+            if (known := run.state.message_ids.get(post.id)) is not None:
+                if known[0] != post.digest:
+                    why = f"The conversation {conversation!r} already has another message with the id"
+                    raise RunConflictError(
+                        f"{why} {post.id!r}. Give each message an id of its own.", run_id=known[1]
+                    )
+                return known[1]
+            if may_be_owed and (run.state.under_way or run.state.follows_calls):
+                may_be_owed = False
+                deliver_due(store, conversation)
+                continue
+            if not _is_over(run):
+                if history:
+                    raise busy_run(run.id)
+                if _join(run, post, definition):
+                    return run.id
+            elif run.state.inbox:
+                _hand_over(run)
+            elif (before := _superseded(run)) is not None:
+                return _next_run(conversation, agent, info.labels, before, [post], history=history)
+        except (StoreError, UnknownRunError):
+            if not was_deleted(store, info):
+                raise
     return _next_run(conversation, agent, labels or {}, None, [post], history=history)
 
 

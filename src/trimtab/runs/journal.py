@@ -153,6 +153,8 @@ def _fold_stored(store: Store, info: RunInfo) -> tuple[State, bytes]:
             found = store.infos(ids)
             earlier = [found[id] for id in ids if id in found]
         if not earlier or _number(earlier[-1]) != number - 1:
+            if was_deleted(store, info):
+                raise unknown_run(info.id, store.location)
             raise StoreError(
                 f"The conversation {info.conversation!r} lacks its run {number - 1}. Delete the rest."
             )
@@ -197,6 +199,11 @@ def at_checkpoint(store: Store, info: RunInfo) -> tuple[State, list[bytes]] | No
         if (state := restore(log.decode(info.id, records[:1])[0])) is not None:
             return state, records
     return None
+
+
+def was_deleted(store: Store, info: RunInfo) -> bool:
+    """Whether the run has been deleted since `info` was read. Another may have its id by now."""
+    return (now := store.info(info.id)) is None or now.created_at != info.created_at
 
 
 def _number(info: RunInfo) -> int:
