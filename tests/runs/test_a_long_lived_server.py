@@ -3,8 +3,8 @@
 import pytest
 
 import trimtab as tt
-from tests.support.agents import Model, until
-from trimtab.runs import journal
+from tests.support.agents import Model, calls, until
+from trimtab.runs import chain, journal
 
 
 @pytest.mark.parametrize(("name", "tenant"), [("desk", "other"), ("other", "acme")])
@@ -70,3 +70,24 @@ def test_a_reader_that_meets_a_deletion_is_not_told_of_damage(monkeypatch):
     deleting_after(monkeypatch, chat, "info")
     with pytest.raises(tt.UnknownRunError):
         agent.load("c#2")
+
+
+@pytest.mark.parametrize("next_owner", [None, "other"])
+def test_a_late_result_does_not_outlive_its_conversation(next_owner, monkeypatch):
+    export = tt.tool(lambda: tt.Defer(), name="export")
+    agent = Model(calls(("export", {})), "Noted.").agent(name="desk", tools=[export])
+    chat, place = agent.conversation("c", labels={"tenant": "acme"}), chain.place
+    chat.send("Export")
+    run = chat.send("Well?")
+
+    def too_late(*args):
+        monkeypatch.setattr(chain, "place", place)
+        chat.delete()
+        if next_owner:
+            agent.conversation("c", labels={"tenant": next_owner}).post("Hi")
+        return place(*args)
+
+    monkeypatch.setattr(chain, "place", too_late)
+    with pytest.raises((tt.UnknownRunError, tt.RunConflictError)):
+        run.provide("c1", "Private rows")
+    assert [message.text for message in agent.conversation("c").messages] == ["Hi"] * bool(next_owner)

@@ -24,7 +24,7 @@ from trimtab.runs.machine import decisions, log
 from trimtab.runs.machine.phases import CallState, cut_off_effects
 from trimtab.runs.machine.state import State
 from trimtab.runs.machine.view import LATE
-from trimtab.runs.stores.protocol import NewRun, RunInfo, Store, busy_run
+from trimtab.runs.stores.protocol import NewRun, RunInfo, Store, busy_run, unknown_run
 
 
 def posted(message: Message, id: str | None, mode: log.Mode) -> log.Posted:
@@ -215,7 +215,9 @@ def _deliver(store: Store, root: log.Created, run_id: str, call: CallState) -> N
     text = f"{LATE}{what} of {call.tool}({call.arguments[:200]}), which was under way.]\n"
     message = Message("user", (Text(text + output.content), *output.attachments))
     post = posted(message, f"{run_id}/{call.id}", "join")
-    while isinstance(new := place(store, root.conversation, root.agent, None, post), Opening):
+    while isinstance(new := place(store, root.conversation, root.agent, root.labels, post), Opening):
+        if new.before is None:  # The conversation has just been deleted, and must stay so.
+            raise unknown_run(run_id, store.location)
         if submit(store, new):
             return
     wake_workers(store, new)
