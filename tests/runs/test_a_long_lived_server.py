@@ -91,3 +91,21 @@ def test_a_late_result_does_not_outlive_its_conversation(next_owner, monkeypatch
     with pytest.raises((tt.UnknownRunError, tt.RunConflictError)):
         run.provide("c1", "Private rows")
     assert [message.text for message in agent.conversation("c").messages] == ["Hi"] * bool(next_owner)
+
+
+def test_a_driver_does_not_carry_a_deleted_run_into_a_new_one_of_its_id(monkeypatch):
+    model = Model("Hello.")
+    agent = model.agent(name="desk")
+    chat, kind = agent.conversation("c"), type(agent.store.backend)
+    chat.post("A secret")
+
+    def too_late(store, id, claim=kind.claim):
+        monkeypatch.setattr(kind, "claim", claim)
+        chat.delete()
+        chat.post("Hi")
+        return claim(store, id)
+
+    monkeypatch.setattr(kind, "claim", too_late)
+    with pytest.raises(tt.UnknownRunError):
+        agent.resume("c#1")
+    assert agent.resume("c#1").answer == "Hello." and b"secret" not in b"".join(model.sent)

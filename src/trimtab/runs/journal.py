@@ -118,7 +118,11 @@ class Journal:
         """Become the run's driver, and take in what was written before that. Returns the epoch."""
         epoch = self.store.claim(self.run_id)
         try:
-            self.catch_up()
+            records = self.store.read(self.run_id, self.size - 1)
+            if records[:1] != [self.last]:  # It has been deleted, and another run has its id.
+                raise unknown_run(self.run_id, self.store.location)
+            if records[1:]:
+                self.rebase()
         except BaseException:
             self.store.release(self.run_id, epoch)
             raise
