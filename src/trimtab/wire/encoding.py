@@ -37,6 +37,7 @@ _PARTS_BY_ROLE: dict[str, set[type]] = {
     "assistant": {Text, Reasoning, ToolCall, Attachment},
     "tool": {ToolResult},
 }
+_LARGE = 64_000  # Bytes.
 _NO_TURN = Message("assistant", ())
 _frames: dict[str, dict[str, list[bytes]]] = {}
 _encode = msgspec.json.Encoder().encode
@@ -108,7 +109,7 @@ class Codec(ABC):
     def encode(self, messages: Sequence[Message], onto: bytes = b"") -> bytes:
         """The request's body, or the body `onto` with these messages added.
 
-        Each message is encoded once, and keeps that form for as long as it lives.
+        A message keeps its encoded form for as long as it lives.
         """
         key = self._key
         pieces: list[bytes | memoryview] = [memoryview(onto)[:-2], b","] if onto else [self._head]
@@ -120,7 +121,9 @@ class Codec(ABC):
                 if message.role == "tool":
                     results += message.parts
                     continue
-                piece = message.__dict__[key] = self._piece(message)
+                piece = self._piece(message)
+                if len(piece) < _LARGE or _is_sent_again(message, key):
+                    message.__dict__[key] = piece
             if results:
                 pieces.append(self._answers(turn, results))
                 results = []
@@ -183,7 +186,8 @@ class Codec(ABC):
         answers, after = self._split_media([(calls[result.call_id][1], result) for result in ordered])
         items = self.results(turn, answers)
         piece = _items(items + self.user(after) if after else items)
-        turn.__dict__[self._answers_key] = results, piece
+        if len(piece) < _LARGE or _is_sent_again(turn, self._answers_key):
+            turn.__dict__[self._answers_key] = results, piece
         return piece
 
     def _split_media(self, answers: list[Answer]) -> tuple[list[Answer], list[Content]]:
@@ -278,6 +282,16 @@ class Codec(ABC):
                 f"The attachment {part.name or part.media_type!r} is not UTF-8 text. Save it as UTF-8."
             ) from None
         return f"{part.name}:\n{text}" if part.name else text
+
+
+def _is_sent_again(message: Message, key: str) -> bool:
+    """A large form is kept only from its second use.
+
+    Many prompts that share a file would each hold a copy.
+    """
+    was_sent = key in message.__dict__
+    message.__dict__[key] = None
+    return was_sent
 
 
 def declaration(tool: FunctionTool, schema_field: str) -> Json:
