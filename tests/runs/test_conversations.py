@@ -5,6 +5,7 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -259,3 +260,21 @@ def test_a_cursor_of_a_deleted_conversation_skips_nothing_of_a_new_one():
     chat.send("two")
     with pytest.raises(tt.UnknownRunError, match="Follow from the start"):
         list(chat.follow(cursor, wait=False))
+
+
+def test_a_follower_of_a_quiet_conversation_looks_less_often(monkeypatch):
+    chat = Model(echo).agent().conversation("c")
+    chat.send("one")
+    pauses = []
+
+    def sleep(seconds):
+        pauses.append(seconds)
+        if sum(pauses) > 10:
+            raise TimeoutError
+
+    monkeypatch.setattr(
+        "trimtab.runs.follow.time", SimpleNamespace(sleep=sleep, monotonic=lambda: sum(pauses))
+    )
+    with pytest.raises(TimeoutError):
+        list(chat.follow())
+    assert max(pauses) <= 0.2 and len(pauses) < 80

@@ -26,7 +26,6 @@ from trimtab.core.process import off_loop, warn
 from trimtab.core.text import well_formed_json
 from trimtab.runs.agent import Agent
 from trimtab.runs.chain import wake_workers
-from trimtab.runs.follow import POLL_SECONDS
 from trimtab.runs.run import Run
 from trimtab.schema.jsontext import InvalidValue, read_number
 
@@ -175,7 +174,7 @@ class _Visit:
                 if told or time.monotonic() > said_at + _QUIET_SECONDS:
                     yield told or ": waiting\n\n"
                     said_at = time.monotonic()
-                await asyncio.sleep(POLL_SECONDS)
+                await asyncio.sleep(self._follower.pause)
             end = await off_loop(self._end)
         except TrimtabError as error:
             warn("The conversation %r can no longer be followed: %s", self._chat.id, error)

@@ -34,7 +34,7 @@ from trimtab.runs.stores.protocol import RunInfo, Store, unknown_run
 
 Followed = tuple[str, RunEvent]
 """An event, and the cursor from which to go on after it."""
-POLL_SECONDS = 0.05
+_POLL_SECONDS, _QUIET_POLL_SECONDS = 0.05, 0.2
 _RUNS_AT_ONCE = 50
 
 
@@ -83,13 +83,20 @@ class Follower:
         self._state: State | None = None
         self._created_at: float | None = None
         self._pieces: list[str] = []
+        self._news_at = time.monotonic()
+
+    @property
+    def pause(self) -> float:
+        """The seconds to wait before the next look. A server may have many followers of quiet runs."""
+        is_lively = (self._state and self._state.asking) or time.monotonic() < self._news_at + 1
+        return _POLL_SECONDS if is_lively else _QUIET_POLL_SECONDS
 
     def events(self) -> Iterator[Followed]:
         while (found := self.look()) is not None:
             yield from found
             if not found:
                 check_may_block("follow()", "afollow()")
-            time.sleep(0 if found else POLL_SECONDS)
+            time.sleep(0 if found else self.pause)
 
     async def aevents(self) -> AsyncIterator[Followed]:
         import asyncio
@@ -97,7 +104,7 @@ class Follower:
         while (found := await off_loop(self.look)) is not None:
             for each in found:
                 yield each
-            await asyncio.sleep(0 if found else POLL_SECONDS)
+            await asyncio.sleep(0 if found else self.pause)
 
     def so_far(self) -> Iterator[Followed]:
         """All that has happened until now, with no waiting."""
@@ -159,7 +166,7 @@ class Follower:
         return told
 
     def _take(self, run_id: str, event: log.Event) -> list[Followed]:
-        place = self._place
+        place, self._news_at = self._place, time.monotonic()
         told: list[RunEvent]
         if self._state is None:
             assert isinstance(event, log.Created)
