@@ -19,7 +19,7 @@ DRIVER = """
     "outlive",
     [
         "if not os.fork(): print(store.info('a').status); input(); os._exit(0)",
-        "import subprocess; subprocess.Popen(['sh', '-c', 'echo working; read line'], close_fds=False)",
+        "import subprocess; subprocess.Popen(['/bin/sh', '-c', 'echo working; read line'], close_fds=False)",
     ],
 )
 def test_a_dead_drivers_children_do_not_keep_its_claim(tmp_path, outlive):

@@ -1,13 +1,21 @@
 """A company's authority may be in a folder, or in the system's own store. `tests/windows` tries Schannel."""
 
-import subprocess
+import hashlib
 
 import pycurl
 import pytest
+from cryptography import x509
 
 from tests.support.server import MockServer
 from tests.support.transports import caller, post
 from trimtab.transport.transfer import tls_options
+
+
+def hashed_name(pem):
+    """The name that `openssl rehash` gives a certificate, from a digest of its subject in lower case."""
+    subject = x509.load_pem_x509_certificate(pem).subject
+    der = x509.Name([x509.NameAttribute(each.oid, each.value.lower()) for each in subject]).public_bytes()
+    return hashlib.sha1(der[2:]).digest()[3::-1].hex() + ".0"  # Less the two bytes that open the sequence.
 
 
 @pytest.mark.parametrize("kind", ["curl", "curl-async"])
@@ -15,8 +23,7 @@ def test_a_folder_of_authorities(kind, monkeypatch, tmp_path):
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
     with MockServer(lambda request: b"ok", tls=True) as server, caller(kind) as http:
-        server.ca.cert_pem.write_to_path(tmp_path / "company.pem")
-        subprocess.run(["openssl", "rehash", tmp_path], check=True)
+        server.ca.cert_pem.write_to_path(tmp_path / hashed_name(server.ca.cert_pem.bytes()))
         assert http.send(post(server.url)).body == b"ok"
 
 
