@@ -203,17 +203,21 @@ class _Visit:
         elif run and run.outcome not in (None, "completed"):
             # The error's own words are for the developer, and may name a host, a path or an account.
             return ag.RunErrorEvent(message="The assistant could not finish its answer.", code=run.outcome)
-        infos = self._chat._store.find(conversation=self._chat.id, waiting=True)
-        is_under_way = any(wait.kind == "under_way" for info in infos for wait in info.waits)
-        waits = run and (
-            "uncertain" if run.uncertain else "deferred" if run.deferred or is_under_way else None
-        )
+        waits = run and self._waits_for(run)
         return ag.RunFinishedEvent(
             thread_id=self._asked.thread_id,
             run_id=self._asked.run_id,
             outcome=outcome,
             result={"waiting": waits} if waits else None,
         )
+
+    def _waits_for(self, run: Run[Any]) -> str | None:
+        """What the conversation waits for, if anything. An earlier run may have left a call under way."""
+        if run.uncertain or run.deferred:
+            return "uncertain" if run.uncertain else "deferred"
+        chat = self._chat
+        infos = chat._store.find(conversation=chat.id, waiting=True) if run._state.has_left_calls else ()
+        return "deferred" if any(wait.kind == "under_way" for info in infos for wait in info.waits) else None
 
 
 def _encoded(events: list[ag.BaseEvent]) -> str:

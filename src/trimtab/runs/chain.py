@@ -73,7 +73,7 @@ def place(
                         f"{why} {post.id!r}. Give each message an id of its own.", run_id=known[1]
                     )
                 return known[1]
-            if may_be_owed and (run.state.under_way or run.state.follows_calls):
+            if may_be_owed and run.state.has_left_calls:
                 may_be_owed = False
                 deliver_due(store, conversation)
                 continue

@@ -107,6 +107,11 @@ class State(Struct):
         return any(posted.mode != "queue" for posted in self.inbox) if self.inbox else False
 
     @property
+    def has_left_calls(self) -> bool:
+        """Whether its conversation has ever gone on without a call. If not, no later result can be owed."""
+        return self.follows_calls or bool(self.under_way)
+
+    @property
     def has_called(self) -> bool:
         """Whether the model has called a tool."""
         return self.call_count > 0 or bool(self.created.fork and self.created.fork.has_called)
@@ -140,7 +145,7 @@ def begin(created: log.Created, before: State | None = None, *, plain: bool = Fa
         state.view, state.message_ids = before.view.copy(), before.message_ids.copy()
         state.config, state.unchecked_bytes = before.config, before.unchecked_bytes
         state.view.is_transcript = False
-        state.follows_calls = before.follows_calls or bool(before.under_way)
+        state.follows_calls = before.has_left_calls
         _withhold_refused(state)
         for message in before.closing_notes():
             state.view.add(message)
