@@ -195,7 +195,7 @@ class ModelCall(Struct, frozen=True, eq=False):
     ) -> Binding:
         target, lm = self.setup.targets[index], self.routes[index][0]
         if (fitted := self._fits.get(key := (index, fallback, unforced))) is None:
-            forces = target.intent.tool_choice not in (None, "auto", "none")
+            forces = target.intent.forces_tool
             fitted = fit(
                 replace(target.intent, tool_choice=None) if unforced and forces else target.intent,
                 target.capabilities,

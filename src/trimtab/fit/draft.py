@@ -64,10 +64,6 @@ class Draft(Struct):
     def quirks(self) -> Quirks:
         return self.row.quirks
 
-    @property
-    def forces_tool(self) -> bool:
-        return self.intent.tool_choice not in (None, "auto", "none")
-
     def adjust(self, field: str, requested: Any, sent: Any, reason: str, already_true: bool = False) -> None:
         if sent != requested:
             self.adjustments.append(Adjustment(field, requested, sent, reason, already_true))

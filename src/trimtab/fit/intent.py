@@ -124,6 +124,10 @@ class OperationIntent(OperationSettings, frozen=True, kw_only=True):
     provider_rules: dict[str, ProviderRules] = {}
     provider_tools: tuple[ProviderToolName, ...] = ()
 
+    @property
+    def forces_tool(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
 
 _HOW_IT_IS_SERVED = (
     "max_output_tokens grammar prompt_cache providers logprobs top_logprobs service_tier operation timeout "

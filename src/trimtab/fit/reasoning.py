@@ -54,7 +54,7 @@ def fit_reasoning(draft: Draft) -> None:
         choice, reason = "off", "on this API the model takes tools only with reasoning off"
     elif draft.tools and "tools_if_asked" in conflicts and choice is not None:
         choice, reason = None, "on this API the model takes no level beside tools"
-    elif draft.forces_tool and "forced_tool" in conflicts and choice is None and can_stop:
+    elif draft.intent.forces_tool and "forced_tool" in conflicts and choice is None and can_stop:
         # The forced call was asked for, and the reasoning was not.
         choice, reason = "off", "the model can be made to call a tool only with reasoning off"
 

@@ -96,7 +96,7 @@ def choose_tool_choice(draft: Draft) -> tuple[str | None, str]:
         return None, "no tools are offered"
     if "tool_choice" in draft.unsupported:
         return None, draft.unsupported["tool_choice"]
-    if draft.forces_tool and "forced_tool" in draft.conflicts:
+    if draft.intent.forces_tool and "forced_tool" in draft.conflicts:
         return None, "the model cannot be made to call a tool while it reasons"
     if (wanted if wanted in _MODES else "named") in taken:
         return wanted, ""

@@ -29,7 +29,6 @@ class Family:
         self.children: dict[str, Family] = {}
         self.gone = False
         self._journal = journal
-        self._limits = agent.limits
         self._agent, self._context = agent, None
         self._parent = parent
         self.draining = draining
@@ -83,7 +82,7 @@ class Family:
 
     def over_budget(self, now: float) -> log.Ended | None:
         """The end that a budget of this run, or of one above it, calls for."""
-        limits = self._limits
+        limits = self._agent.limits
         if limits.max_tokens or limits.max_cost or limits.max_seconds:
             state = self._journal.state
             seconds = state.seconds if state.end else seconds_used(state, now)
@@ -92,7 +91,7 @@ class Family:
         return self._parent.over_budget(now) if self._parent else None
 
     def seconds_left(self, now: float) -> float:
-        limit = self._limits.max_seconds
+        limit = self._agent.limits.max_seconds
         left = limit - seconds_used(self._journal.state, now) + 0.01 if limit else math.inf
         return min(left, self._parent.seconds_left(now)) if self._parent else left
 
