@@ -11,7 +11,8 @@ import pytest
 
 import trimtab as tt
 from tests.support.agents import Model, calls
-from tests.support.cluster import PASSWORD, free_port, sql
+from tests.support.cluster import PASSWORD, sql
+from tests.support.programs import free_port
 from tests.support.stores import commit, eventually, new, shown
 from trimtab.runs.stores import open_store, postgres_server
 from trimtab.runs.stores import postgres as postgres_store

@@ -7,7 +7,6 @@ import pwd
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -15,13 +14,10 @@ from pathlib import Path
 
 import psycopg
 
+from tests.support.programs import free_port, listening
+
 PREFIX = Path(__file__).resolve().parents[2] / ".servers" / "cluster"
 PASSWORD = "made-up-hunter2"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class _Server:
@@ -157,8 +153,7 @@ class PgBouncer(_Server):
         return url.replace(f":{self.postgres.port}/", f":{self.port}/")
 
     def ready(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+        return listening(self.port)
 
 
 class Temporal(_Server):
